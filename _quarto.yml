@@ -27,6 +27,8 @@ website:
         contents: docs/butterfly/*.ipynb
       - section: Learned activations
         contents: docs/piecewise/*.ipynb
+      - section: Eigenvectors and matrix functions
+        contents: docs/spectral/*.ipynb
       - section: Runtime
         contents: docs/runtime/*.ipynb
       - section: Tools

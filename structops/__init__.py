@@ -14,6 +14,11 @@ from .butterfly.tied import butterfly_multiply_tied
 from .piecewise.nonlin import learned_nonlin
 from .piecewise.replace import replace_activations
 from .runtime.backends import backend
+from .spectral.any_function import matrix_function
+from .spectral.eigh import eigh, top_eigh
+from .spectral.functions import eigenprojector, inv_sqrtm, logm, sqrtm
+from .spectral.power import power_iteration_unstable
+from .spectral.series import power_iteration, power_iteration_once
 
 __all__ = [
     "backend",
@@ -22,8 +27,18 @@ __all__ = [
     "butterfly_multiply_intermediate",
     "butterfly_multiply_intermediate_backward",
     "butterfly_multiply_tied",
+    "eigenprojector",
+    "eigh",
+    "inv_sqrtm",
     "learned_nonlin",
+    "logm",
+    "matrix_function",
     "nn",
+    "power_iteration",
+    "power_iteration_once",
+    "power_iteration_unstable",
     "replace_activations",
+    "sqrtm",
+    "top_eigh",
     "twiddle_list_concat",
 ]

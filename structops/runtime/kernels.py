@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Kernels']
 
-# %% ../../nbs/runtime/07_kernels.ipynb #66fc9fb3
+# %% ../../nbs/runtime/07_kernels.ipynb #c318796b
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -64,22 +64,27 @@ class Kernels:
         self.name, self.vjp_name, self.family, self.rules = name, f"{name}_vjp", family, rules
         self._arity, self._outputs = arity, outputs
 
-    def native(self, name: str, like: Tensor, choice: str) -> Kernel | None:
-        """The native kernel of that name for tensors `like` this, or `None` to run pure torch."""
-        if choice == "torch":
+    def _wanted(self, args: Sequence[Any], choice: str) -> bool:
+        return choice != "torch" and (self.rules.covers is None or self.rules.covers(*args))
+
+    def native(self, name: str, args: Sequence[Any], choice: str) -> Kernel | None:
+        """The kernel of that name for the operator's `args`, or `None` to run pure torch."""
+        if not self._wanted(args, choice):
             return None
+        like = args[self.rules.tensors[0]]
         if like.is_cpu or like.is_cuda:
             return find_kernel(self.family, name, like.device.type, required=choice == "native")
         if choice == "native":
             raise BuildError(f"{self.name} has no native kernel for {like.device}")
         return None
 
-    def shortcut(self, name: str, values: Sequence[Any], like: Tensor, choice: str) -> Any:
-        """What a loaded kernel makes of unchecked arguments, or `None` to go the long way."""
+    def shortcut(self, name: str, values: Sequence[Any], args: Sequence[Any], choice: str) -> Any:
+        """What a loaded kernel makes of unchecked `values`, or `None` to go the long way."""
+        like = args[self.rules.tensors[0]]
         kernel = loaded_kernels.get(
             (name, "cpu" if like.is_cpu else "cuda" if like.is_cuda else "")
         )
-        if kernel and choice != "torch":
+        if kernel and self._wanted(args, choice):
             try:
                 return kernel(*values)
             except RuntimeError:  # a binding refuses bad input, and the long way says what is wrong
@@ -88,9 +93,8 @@ class Kernels:
 
     def forward(self, *args: Any) -> Any:
         self.rules.shape(*args)
-        like = args[self.rules.tensors[0]]
-        if kernel := self.native(self.name, like, current_backend()):
-            return _call(kernel, args, like)
+        if kernel := self.native(self.name, args, current_backend()):
+            return _call(kernel, args, args[self.rules.tensors[0]])
         return _as_kernel(self.rules.forward, args)
 
     def fake_forward(self, *args: Any) -> Any:
@@ -106,10 +110,10 @@ class Kernels:
 
     def vjp(self, *values: Any) -> Any:
         noted = None if values[-1] is None else _choices.get(values[-1].data_ptr())
-        parts = self._split(values)
-        if kernel := self.native(self.vjp_name, values[0], noted or current_backend()):
-            return _call(kernel, values[:-1], values[0])
-        return _as_kernel(self.rules.gradients, *parts)
+        grads, args, outputs, needs = self._split(values)
+        if kernel := self.native(self.vjp_name, args, noted or current_backend()):
+            return _call(kernel, values[:-1], args[self.rules.tensors[0]])
+        return _as_kernel(self.rules.gradients, grads, args, outputs, needs)
 
     def fake_vjp(self, *values: Any) -> Any:
         _, args, _, needs = self._split(values)
@@ -121,8 +125,10 @@ class Kernels:
         start, end = self._outputs, self._outputs + self._arity
         grads, args, outputs = values[:start], values[start:end], values[end:-2]
         specs = self.rules.shape(*args)
+        if all(grad is None for grad in grads):
+            raise ValueError("grad must be given for some output, got None for all")
         for tensor, (shape, dtype) in zip([*grads, *outputs], specs + specs, strict=False):
-            if tensor.shape != tuple(shape) or tensor.dtype != dtype:
+            if tensor is not None and (tensor.shape != tuple(shape) or tensor.dtype != dtype):
                 got = f"{tuple(tensor.shape)}, {tensor.dtype}"
                 raise ValueError(f"grad and output must be {tuple(shape)}, {dtype}, got {got}")
         needs = [bool(values[-2] >> i & 1) for i in range(len(self.rules.tensors))]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/runtime/08_register.ipynb #0c136773
+# %% ../../nbs/runtime/08_register.ipynb #98138abb
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -47,7 +47,8 @@ class Operator:
         self.arguments = [argument.split() for argument in arguments.split(", ")]
         kinds, outputs = [kind for kind, _ in self.arguments], results.count("Tensor")
         tensors = tuple(i for i, kind in enumerate(kinds) if kind in ("Tensor", "Tensor?"))
-        self.autocast, self.rules = autocast, Rules(tensors, **rules)
+        inert = tuple(i for i in tensors if self.arguments[i][1] in rules["inert"])
+        self.autocast, self.rules = autocast, Rules(tensors, **rules | {"inert": inert})
         self.plain_types = [_PLAIN_TYPES.get(kind, (list, tuple)) for kind in kinds]
         self.kernels = Kernels(name, family, self.rules, len(kinds), outputs)
         # A notebook registers an operator that its own export may have registered already.
@@ -67,7 +68,7 @@ class Operator:
             torch.library.register_fake(f"structops::{name}{suffix}", fake, lib=library)
             return getattr(torch.ops.structops, name + suffix).default
 
-        grads = [f"Tensor grad{i}" for i in range(outputs)]
+        grads = [f"Tensor{'?' * self.rules.takes_none} grad{i}" for i in range(outputs)]
         saved = [f"Tensor output{i}" for i in range(outputs) if self.rules.saves_outputs]
         backwards = ", ".join([*grads, arguments, *saved, "int needs", "Tensor? recorded"])
         self.op = define("", arguments, outputs, k.forward, k.fake_forward)
@@ -75,6 +76,8 @@ class Operator:
         self.vjp = define("_vjp", backwards, len(self.rules.tensors), k.vjp, k.fake_vjp)
         library.impl(name, self._transformed, "FuncTorchDynamicLayerFrontMode")
         library.impl(name, self._autograd, "Autograd")
+        for key in ("NestedTensorCPU", "NestedTensorCUDA"):  # for the shape function to refuse
+            library.impl(name, k.forward, key)
         for device, key in _AUTOCAST_KEYS.items():
             library.impl(name, partial(self._autocast, device), f"Autocast{key}")
 
@@ -131,18 +134,20 @@ class Operator:
 
     def below_autograd(self, args: Sequence[Any], plain: bool) -> Any:
         """The rest of a call, which is `plain` if only the kernel is left."""
-        k, like = self.kernels, args[self.rules.tensors[0]]
-        if plain and (result := k.shortcut(k.name, args, like, current_backend())) is not None:
+        k = self.kernels
+        if plain and (result := k.shortcut(k.name, args, args, current_backend())) is not None:
             return result
         with below_autograd():
             return self.op(*args)
 
-# %% ../../nbs/runtime/08_register.ipynb #9a6d25e6
+# %% ../../nbs/runtime/08_register.ipynb #28ba0c28
 class _HandDerived(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Operator, bool], *args: Any) -> Any:
         operator, plain = call
         ctx.operator, rules = operator, operator.rules
+        if rules.takes_none:
+            ctx.set_materialize_grads(False)
         tracing = not plain and any(
             type(args[i]) not in operator.plain_types[i] for i in rules.tensors
         )
@@ -160,19 +165,22 @@ class _HandDerived(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         operator: Operator = ctx.operator
         rules, k, choice = operator.rules, operator.kernels, ctx.backend
+        kinds = set(map(type, grads)) - {type(None)}
+        if not kinds:
+            return (None,) * len(ctx.needs_input_grad)
         (args, outputs), needs = rules.restore(ctx), rules.needs(ctx)
         recorded = None if choice else outputs.pop()
         if rules.backward is None or torch.is_grad_enabled() or in_transform() or in_forward_mode():
             return rules.placed(rules.gradients(grads, args, outputs, needs), len(args))
         values = (*grads, *args, *outputs, sum([need << i for i, need in enumerate(needs)]))
-        plain = choice and set(map(type, grads)) == {Tensor} and nothing_intercepts(values)
-        found = k.shortcut(k.vjp_name, values, grads[0], choice) if plain else None
+        plain = choice and kinds == {Tensor} and nothing_intercepts(values)
+        found = k.shortcut(k.vjp_name, values, args, choice) if plain else None
         if found is None:
             with backend(choice or current_backend()):
                 found = operator.vjp(*values, recorded)
         return rules.placed(as_tuple(found), len(args))
 
-# %% ../../nbs/runtime/08_register.ipynb #bfd34178
+# %% ../../nbs/runtime/08_register.ipynb #07d80eaa
 def register(
     schema: str,
     *,
@@ -182,6 +190,9 @@ def register(
     backward: Callable[..., Gradients] | None = None,
     jvp: Callable[..., Any] | None = None,
     saves_outputs: bool = False,
+    covers: Callable[..., bool] | None = None,
+    inert: Sequence[str] = (),
+    takes_none: bool = False,
     autocast: Autocast = "product",
 ) -> Operator:
     """Defines `torch.ops.structops.<name>` from a schema without defaults, and its rules.
@@ -204,4 +215,7 @@ def register(
         backward=backward,
         jvp=jvp,
         saves_outputs=saves_outputs,
+        covers=covers,
+        inert=inert,
+        takes_none=takes_none,
     )

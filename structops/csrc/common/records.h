@@ -56,32 +56,42 @@ STRUCTOPS_INLINE Half high(Whole a) { return __builtin_ia32_vextractf128_ps256(a
 
 }  // namespace records
 
-// Reads kLanes<T> records of K scalars each.
-template <class T, int K>
-STRUCTOPS_INLINE void load_fields(const void* from, Vec<T> (&field)[K]) {
+// Reads kLanes<T> records of K scalars each. `at(i)` is the address of their i-th vector's worth.
+template <class T, int K, class At>
+STRUCTOPS_INLINE void load_records(Vec<T> (&field)[K], At at) {
   using namespace records;
-  const char* bytes = static_cast<const char*>(from);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int k = 0; k < K; ++k) {
 #ifdef STRUCTOPS_SPLIT_HALVES
     if constexpr (K > 1) {
-      field[k] = Vec<T>(join(load<Half>(bytes + 16 * k), load<Half>(bytes + 16 * (k + K))));
+      const auto half = [&](int i) {
+        return load<Half>(static_cast<const char*>(at(i / 2)) + i % 2 * 16);
+      };
+      field[k] = Vec<T>(join(half(k), half(k + K)));
       continue;
     }
 #endif
-    field[k] = load<Vec<T>>(bytes + kVectorBytes * k);
+    field[k] = load<Vec<T>>(at(k));
   }
-#pragma GCC unroll 3
+#pragma GCC unroll 4
   for (int round = 1; round < K; round *= 2) {
     Vec<T> next[K];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int k = 0; k < K / 2; ++k) {
       next[k] = shuffle<unzipped<T, 0>>(field[2 * k], field[2 * k + 1]);
       next[k + K / 2] = shuffle<unzipped<T, 1>>(field[2 * k], field[2 * k + 1]);
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int k = 0; k < K; ++k) field[k] = next[k];
   }
+}
+
+// The same, for records that are contiguous.
+template <class T, int K>
+STRUCTOPS_INLINE void load_fields(const void* from, Vec<T> (&field)[K]) {
+  load_records<T>(field, [from](int i) -> const void* {
+    return static_cast<const char*>(from) + i * kVectorBytes;
+  });
 }
 
 // The inverse of load_fields. `put(i, piece)` gets the records in pieces: short vectors, each with

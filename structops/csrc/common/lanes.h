@@ -1,0 +1,191 @@
+// The CPU's team (see team.h): one thread, with a matrix in each lane of its vectors.
+//
+// Entry (i, j) of all those matrices is one vector, so a kernel needs no shuffle and no branch.
+// Tensors are transposed into that layout on the way in, and back on the way out. With a plain
+// number for N, the team has a single matrix.
+#pragma once
+
+#include <algorithm>
+
+#include "common/lanewise.h"
+#include "common/records.h"
+#include "common/rows.h"
+#include "common/scratch.h"
+#include "common/threads.h"
+
+namespace structops {
+
+template <class T, class N = Vec<T>>
+class Lanes {
+ public:
+  using Number = N;
+  static constexpr int kCount = sizeof(N) / sizeof(T);
+
+  // Lanes past the last of `count` matrices repeat it, and are not stored.
+  Lanes(N* memory, int64_t first, int64_t count)
+      : memory_(memory), first_(first), live_(std::min<int64_t>(kCount, count - first)) {}
+
+  int64_t index() const { return first_; }
+
+  // Long strides are made odd, or a column would fall into a few sets of the cache.
+  Grid<N> grid(int rows, int columns) {
+    const int stride = columns + (kCount > 1 && columns % 16 == 0);
+    return {std::exchange(memory_, memory_ + rows * stride), rows, columns, stride};
+  }
+
+  void load(Grid<N> grid, const T* tensor) const { copy(grid, tensor); }
+  void store(T* tensor, Grid<N> grid) const { copy(grid, tensor); }
+
+  void store(T* tensor, Grid<N> grid, Grid<N> places) const {
+    for (int lane = 0; lane < live_; ++lane) {
+      T* matrix = tensor + (first_ + lane) * grid.rows * grid.columns;
+      for (int j = 0; j < grid.columns; ++j) {
+        T* column = matrix + static_cast<int>(places[j][lane]);
+        for (int i = 0; i < grid.rows; ++i) column[i * grid.columns] = grid(i, j)[lane];
+      }
+    }
+  }
+
+  template <class F>
+  void each(int n, F f) const {
+    for (int i = 0; i < n; ++i) f(i);
+  }
+
+  template <class F>
+  void each(int m, int n, F f) const {
+    for (int i = 0; i < m; ++i) each(n, f(i));
+  }
+
+  template <class F>
+  void each_above(int n, int gap, F f) const {
+    for (int i = 0; i + gap < n; ++i) {
+      const auto in_row = f(i);
+      for (int j = i + gap; j < n; ++j) in_row(j);
+    }
+  }
+
+  template <class F>
+  N sum(int n, F f) const {
+    return fold(n, f, [](N a, N b) { return a + b; });
+  }
+
+  template <class F>
+  N largest(int n, F f) const {
+    return fold(n, f, [](N a, N b) { return larger(a, b); });
+  }
+
+  template <class F>
+  bool any(int n, F f) const {
+    for (int i = 0; i < n; ++i) {
+      if (any_lane(f(i))) return true;
+    }
+    return false;
+  }
+
+  template <int R, int C, bool Upper = false, class A, class B, class F>
+  void product(int m, int n, int depth, A a, B b, F f) const {
+    for (int i = 0; i < m; i += R) {
+      for (int j = Upper ? i : 0; j < n; j += C) {
+        N sums[R * C] = {};  // past an edge, they repeat the last row or column
+        for (int k = 0; k < depth; ++k) {
+#pragma GCC unroll 16
+          for (int s = 0; s < R * C; ++s) {
+            sums[s] += a(std::min(i + s / C, m - 1), k) * b(k, std::min(j + s % C, n - 1));
+          }
+        }
+#pragma GCC unroll 16
+        for (int s = 0; s < R * C; ++s) {
+          const int row = i + s / C, column = j + s % C;
+          if (row < m && column < n && (!Upper || column >= row)) f(row, column, sums[s]);
+        }
+      }
+    }
+  }
+
+ private:
+  template <class F, class Join>
+  static N fold(int n, F f, Join join) {
+    N a{}, b{}, c{}, d{};
+    int i = 0;
+    for (; i + 4 <= n; i += 4) {
+      a = join(a, f(i)), b = join(b, f(i + 1)), c = join(c, f(i + 2)), d = join(d, f(i + 3));
+    }
+    for (; i < n; ++i) a = join(a, f(i));
+    return join(join(a, b), join(c, d));
+  }
+
+  // Into the grid if the tensor is const, and else out of it.
+  template <class Stored>
+  __attribute__((noinline)) void copy(Grid<N> grid, Stored* tensor) const {
+    const int size = grid.rows * grid.columns;
+    const int run = grid.stride == grid.columns ? size : grid.columns;
+    tensor += first_ * size;
+    for (int i = 0; i * run < size; ++i) transpose(&grid(i, 0), tensor + i * run, run, size);
+  }
+
+  // The last block of a run overlaps the one before it.
+  template <class Stored>
+  STRUCTOPS_INLINE void transpose(N* numbers, Stored* run, int length, int64_t size) const {
+    constexpr bool kIn = std::is_const_v<Stored>;
+    if constexpr (kCount > 1) {
+      if (length >= kCount && live_ == kCount) {
+        for (int start = 0; start < length; start += kCount) {
+          const int first = std::min(start, length - kCount);
+          transpose_block(numbers + first, run + first, size);
+        }
+        return;
+      }
+    }
+    for (int lane = 0; lane < (kIn ? kCount : live_); ++lane) {
+      Stored* matrix = run + std::min(lane, live_ - 1) * size;
+      T* scalars = reinterpret_cast<T*>(numbers) + lane;
+      for (int k = 0; k < length; ++k) {
+        if constexpr (kIn) {
+          scalars[k * kCount] = matrix[k];
+        } else {
+          matrix[k] = scalars[k * kCount];
+        }
+      }
+    }
+  }
+
+  template <class Stored>
+  STRUCTOPS_INLINE static void transpose_block(N* numbers, Stored* rows, int64_t size) {
+    constexpr bool kIn = std::is_const_v<Stored>;
+    const auto place = [&](int lane) { return rows + lane * size; };
+    N turned[kCount];
+    load_records<T>(turned, [&](int lane) -> const void* {
+      return kIn ? static_cast<const void*>(place(lane)) : numbers + lane;
+    });
+#pragma GCC unroll 16
+    for (int k = 0; k < kCount; ++k) {
+      if constexpr (kIn) {
+        numbers[k] = turned[k];
+      } else {
+        structops::store(place(k), turned[k]);
+      }
+    }
+  }
+
+  N* memory_;
+  int64_t first_;
+  int live_;
+};
+
+// `work` is roughly how many vector multiply-adds one team does.
+template <class Work, class Team, class Job>
+void run_teams(const Job& job, double work, Threads threads) {
+  using N = typename Team::Number;
+  const int64_t teams = ceil_div(job.count, Team::kCount);
+  threads = threads.for_work(work * teams);
+  threads.count = std::min<int64_t>(threads.count, teams);
+  threads.split(teams, [&](int, int64_t begin, int64_t end) __attribute__((flatten)) {
+    const Scratch memory(Work::numbers(job) * sizeof(N));
+    for (int64_t index = begin; index < end; ++index) {
+      Team team(memory.as<N>(), index * Team::kCount, job.count);
+      Work::run(team, job);
+    }
+  });
+}
+
+}  // namespace structops

@@ -1,0 +1,76 @@
+// The arithmetic of grid.h, for vectors.
+#pragma once
+
+#include "common/grid.h"
+#include "common/vec.h"
+
+// The instruction set whose registers are as wide as our vectors, if there is one.
+#if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
+#include <immintrin.h>
+#define STRUCTOPS_SQRT(suffix, neon) _mm512_sqrt_##suffix
+#elif defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
+#include <immintrin.h>
+#define STRUCTOPS_SQRT(suffix, neon) _mm256_sqrt_##suffix
+#elif defined(__SSE2__) && STRUCTOPS_VECTOR_BYTES == 16
+#include <emmintrin.h>
+#define STRUCTOPS_SQRT(suffix, neon) _mm_sqrt_##suffix
+#elif defined(__aarch64__) && STRUCTOPS_VECTOR_BYTES == 16
+#include <arm_neon.h>
+#define STRUCTOPS_SQRT(suffix, neon) vsqrtq_##neon
+#endif
+
+namespace structops {
+
+template <class V>
+using ScalarOf = std::decay_t<decltype(std::declval<V>()[0])>;
+
+template <class V, class T = ScalarOf<V>>
+STRUCTOPS_INLINE V binade(V x) {
+  return V(Vec<BitsOf<T>>(x) & kExponentBits<T>);
+}
+
+template <class V, class T = ScalarOf<V>>
+STRUCTOPS_INLINE V magnitude(V x) {
+  return V(Vec<BitsOf<T>>(x) & std::numeric_limits<BitsOf<T>>::max());
+}
+
+template <class V, class F, class T = ScalarOf<V>>
+STRUCTOPS_INLINE V by_lane(V x, F f) {
+  for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = f(x[lane]);
+  return x;
+}
+
+template <class V, class T = ScalarOf<V>>
+STRUCTOPS_INLINE V root(V x) {
+#ifdef STRUCTOPS_SQRT
+  if constexpr (sizeof(T) == 4) {
+    return STRUCTOPS_SQRT(ps, f32)(x);
+  } else {
+    return STRUCTOPS_SQRT(pd, f64)(x);
+  }
+#else
+  return by_lane(x, [](T value) { return std::sqrt(value); });
+#endif
+}
+
+// Adds the halves of a vector until one number is left.
+template <class V, class T = ScalarOf<V>>
+STRUCTOPS_INLINE T lane_sum(V x) {
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return x[0] + x[1];
+  } else {
+    using Half = Vec<T, sizeof(V) / sizeof(T) / 2>;
+    return lane_sum(load<Half>(&x) + load<Half>(reinterpret_cast<char*>(&x) + sizeof(Half)));
+  }
+}
+
+template <class Mask>
+STRUCTOPS_INLINE bool any_lane(Mask mask) {
+  const auto words = Vec<uint64_t>(mask);
+  uint64_t all = 0;
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes<uint64_t>; ++i) all |= words[i];
+  return all != 0;
+}
+
+}  // namespace structops

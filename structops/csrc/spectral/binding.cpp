@@ -1,0 +1,233 @@
+// The spectral kernels as operators in torch.ops.structops_cpu or structops_cuda.
+#include "common/binding.h"
+
+#include <cmath>
+#include <limits>
+
+#include "spectral/kernels.h"
+
+namespace structops::spectral {
+namespace {
+
+// One call: checks its tensors against the matrix, and keeps contiguous copies of them alive.
+class Call {
+ public:
+  Call(const Tensor& matrix, int largest) : matrix_(checked(matrix, largest)), device_(matrix) {
+    squares = rows = shape_of(matrix);
+    rows.pop_back();
+    batch = {matrix.numel() / (rows.back() * rows.back()), static_cast<int>(rows.back())};
+  }
+
+  void require(const Tensor& tensor, const Shape& shape) const {
+    require_alike(tensor, matrix_);
+    STRUCTOPS_REQUIRE(shape_of(tensor) == shape);
+  }
+
+  Tensor result(const Shape& shape) const { return empty(shape, matrix_.scalar_type(), matrix_); }
+
+  // Calls body(T{}, executor) unless the batch is empty.
+  template <class Body>
+  void run(Body body) const {
+    if (batch.count == 0) return;
+    if (matrix_.scalar_type() == ScalarType::Float) return body(float{}, device_.executor());
+    body(double{}, device_.executor());
+  }
+
+  template <class T>
+  const T* read(const std::optional<Tensor>& tensor) {
+    if (!tensor) return nullptr;
+    copies_.push_back(contiguous_as(*tensor, matrix_.scalar_type()));
+    return static_cast<const T*>(copies_.back().const_data_ptr());
+  }
+
+  template <class T>
+  Iteration<T> iteration(const Tensor& vector, int64_t steps) {
+    return {batch, read<T>(matrix_), read<T>(vector), static_cast<int>(steps)};
+  }
+
+  // The tolerance is that of `tolerance` in structops.spectral.eigh.
+  template <class T>
+  Decomposed<T> decomposed(const Tensor& values, const Tensor& vectors, double slack) {
+    const T tolerance = 8 * std::log2(2.0 * batch.n) * std::numeric_limits<T>::epsilon();
+    return {batch, read<T>(values), read<T>(vectors), static_cast<T>(slack), tolerance};
+  }
+
+  Shape squares, rows;  // (..., n, n) and (..., n)
+  Batch batch;
+
+ private:
+  static const Tensor& checked(const Tensor& matrix, int largest) {
+    const ScalarType type = matrix.scalar_type();
+    STRUCTOPS_REQUIRE(type == ScalarType::Float || type == ScalarType::Double);
+    STRUCTOPS_REQUIRE(on_this_device_type(matrix) && matrix.dim() >= 2);
+    const int64_t n = matrix.size(matrix.dim() - 1);
+    STRUCTOPS_REQUIRE(n >= 1 && n <= largest && matrix.size(matrix.dim() - 2) == n);
+    return matrix;
+  }
+
+  const Tensor& matrix_;
+  Device device_;
+  std::vector<Tensor> copies_;
+};
+
+template <class T>
+T* written(const Gradient& tensor) {
+  return tensor ? static_cast<T*>(tensor->mutable_data_ptr()) : nullptr;
+}
+
+void require_iteration(const Call& call, const Tensor& vector, int64_t steps) {
+  call.require(vector, call.rows);
+  STRUCTOPS_REQUIRE(steps >= 1 && steps <= kMostSteps);
+}
+
+Tensor power(Tensor matrix, Tensor vector, int64_t steps) {
+  Call call(matrix, kLargestStreamed);
+  require_iteration(call, vector, steps);
+  const Tensor result = call.result(call.rows);
+  call.run([&](auto zero, Executor on) {
+    using T = decltype(zero);
+    iterate(Power<T>{call.iteration<T>(vector, steps), written<T>(result)}, on);
+  });
+  return result;
+}
+
+std::tuple<Gradient, Gradient> power_backward(Tensor grad, Tensor matrix, Tensor vector,
+                                              int64_t steps, int64_t needs) {
+  Call call(matrix, kLargestStreamed);
+  require_iteration(call, vector, steps);
+  call.require(grad, call.rows);
+  Gradient d_matrix, d_vector;
+  if (needs & 1) d_matrix = call.result(call.squares);
+  if (needs & 2) d_vector = call.result(call.rows);
+  call.run([&](auto zero, Executor on) {
+    using T = decltype(zero);
+    iterate(UnrolledGradient<T>{call.iteration<T>(vector, steps), call.read<T>(grad),
+                                written<T>(d_matrix), written<T>(d_vector)},
+            on);
+  });
+  return {d_matrix, d_vector};
+}
+
+Tensor series(Tensor matrix, Tensor vector, int64_t steps, bool iterates) {
+  if (iterates) return power(matrix, vector, steps);
+  const Call call(matrix, kLargestStreamed);
+  require_iteration(call, vector, steps);
+  return copy_as(vector, vector.scalar_type());
+}
+
+std::tuple<Gradient, Gradient> series_backward(Tensor grad, Tensor matrix, Tensor vector,
+                                               int64_t steps, bool, Tensor output, int64_t needs) {
+  Call call(matrix, kLargestStreamed);
+  require_iteration(call, vector, steps);
+  for (const Tensor& tensor : {grad, output}) call.require(tensor, call.rows);
+  Gradient d_matrix, d_vector;
+  if (needs & 1) {
+    d_matrix = call.result(call.squares);
+    call.run([&](auto zero, Executor on) {
+      using T = decltype(zero);
+      iterate(SeriesGradient<T>{call.iteration<T>(output, steps), call.read<T>(grad),
+                                written<T>(d_matrix)},
+              on);
+    });
+  }
+  if (needs & 2) torch::stable::zero_(d_vector.emplace(call.result(call.rows)));
+  return {d_matrix, d_vector};
+}
+
+std::tuple<Tensor, Tensor> eigh(Tensor matrix, int64_t terms, double) {
+  Call call(matrix, kLargestHeld);
+  STRUCTOPS_REQUIRE(terms >= 0);
+  const Tensor values = call.result(call.rows), vectors = call.result(call.squares);
+  call.run([&](auto zero, Executor on) {
+    using T = decltype(zero);
+    decompose(Eigh<T>{call.batch, call.read<T>(matrix), written<T>(values), written<T>(vectors)},
+              on);
+  });
+  return {values, vectors};
+}
+
+Gradient eigh_backward(Gradient d_values, Gradient d_vectors, Tensor matrix, int64_t terms,
+                       double slack, Tensor values, Tensor vectors, int64_t needs) {
+  Call call(matrix, kLargestHeld);
+  STRUCTOPS_REQUIRE(terms >= 0 && (d_values || d_vectors));
+  for (const Tensor& tensor : {values, d_values.value_or(values)}) call.require(tensor, call.rows);
+  for (const Tensor& tensor : {vectors, d_vectors.value_or(vectors)}) {
+    call.require(tensor, call.squares);
+  }
+  if (!(needs & 1)) return std::nullopt;
+  const Tensor d_matrix = call.result(call.squares);
+  call.run([&](auto zero, Executor on) {
+    using T = decltype(zero);
+    decompose(
+        EighGradient<T>{call.decomposed<T>(values, vectors, slack), terms, call.read<T>(d_values),
+                        call.read<T>(d_vectors), written<T>(d_matrix)},
+        on);
+  });
+  return d_matrix;
+}
+
+Tensor map_or_gradient(const Gradient& grad, const Tensor& matrix, const Tensor& values,
+                       const Tensor& vectors, int64_t function, double eps, int64_t rank,
+                       double slack) {
+  Call call(matrix, kLargestHeld);
+  call.require(values, call.rows);
+  for (const Tensor& tensor : {vectors, grad.value_or(vectors)}) call.require(tensor, call.squares);
+  STRUCTOPS_REQUIRE(function >= 0 && function <= static_cast<int>(Function::kProjector));
+  STRUCTOPS_REQUIRE(rank >= 1 && rank <= call.batch.n);
+  const Tensor result = call.result(call.squares);
+  call.run([&](auto zero, Executor on) {
+    using T = decltype(zero);
+    decompose(
+        Map<T>{call.decomposed<T>(values, vectors, slack), static_cast<Function>(function),
+               static_cast<T>(eps), static_cast<int>(rank), call.read<T>(grad), written<T>(result)},
+        on);
+  });
+  return result;
+}
+
+Tensor map(Tensor matrix, Tensor values, Tensor vectors, int64_t function, double eps, int64_t rank,
+           double slack) {
+  return map_or_gradient(std::nullopt, matrix, values, vectors, function, eps, rank, slack);
+}
+
+// The decomposition gets no gradient: the matrix's has it all.
+std::tuple<Gradient, Gradient, Gradient> map_backward(Tensor grad, Tensor matrix, Tensor values,
+                                                      Tensor vectors, int64_t function, double eps,
+                                                      int64_t rank, double slack, int64_t needs) {
+  if (!(needs & 1)) return {};
+  return {map_or_gradient(grad, matrix, values, vectors, function, eps, rank, slack), {}, {}};
+}
+
+}  // namespace
+
+#define STRUCTOPS_POWER "Tensor matrix, Tensor vector, int num_iter"
+#define STRUCTOPS_EIGH "Tensor matrix, int num_terms, float slack"
+#define STRUCTOPS_MAP \
+  "Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, float slack"
+
+STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) {
+  m.def("power_iteration(" STRUCTOPS_POWER ") -> Tensor");
+  m.def("power_iteration_vjp(Tensor grad, " STRUCTOPS_POWER ", int needs) -> (Tensor?, Tensor?)");
+  m.def("power_series(" STRUCTOPS_POWER ", bool iterates) -> Tensor");
+  m.def("power_series_vjp(Tensor grad, " STRUCTOPS_POWER
+        ", bool iterates, Tensor output, int needs) -> (Tensor?, Tensor?)");
+  m.def("eigh(" STRUCTOPS_EIGH ") -> (Tensor, Tensor)");
+  m.def("eigh_vjp(Tensor? d_values, Tensor? d_vectors, " STRUCTOPS_EIGH
+        ", Tensor values, Tensor vectors, int needs) -> Tensor?");
+  m.def("spectral_map(" STRUCTOPS_MAP ") -> Tensor");
+  m.def("spectral_map_vjp(Tensor grad, " STRUCTOPS_MAP
+        ", int needs) -> (Tensor?, Tensor?, Tensor?)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(STRUCTOPS_LIBRARY, STRUCTOPS_KEY, m) {
+  m.impl("power_iteration", TORCH_BOX(&power));
+  m.impl("power_iteration_vjp", TORCH_BOX(&power_backward));
+  m.impl("power_series", TORCH_BOX(&series));
+  m.impl("power_series_vjp", TORCH_BOX(&series_backward));
+  m.impl("eigh", TORCH_BOX(&eigh));
+  m.impl("eigh_vjp", TORCH_BOX(&eigh_backward));
+  m.impl("spectral_map", TORCH_BOX(&map));
+  m.impl("spectral_map_vjp", TORCH_BOX(&map_backward));
+}
+
+}  // namespace structops::spectral

@@ -1,0 +1,111 @@
+// Matrix functions and the gradients that go through eigenvectors, for a team of either device.
+//
+// Each changes to the eigenbasis, multiplies by weights, and changes back, without leaving the
+// team's working memory. A symmetric product is computed above the diagonal and mirrored.
+#pragma once
+
+#include "spectral/weights.h"
+
+namespace structops::spectral {
+
+template <class Team>
+struct Eigenbasis {
+  using N = typename Team::Number;
+  Team& team;
+  int n;
+  Grid<N> values, diagonal, v, inner, half;
+
+  template <class T>
+  STRUCTOPS_TEAM Eigenbasis(Team& owner, const Decomposed<T>& job)
+      : team(owner),
+        n(job.n),
+        values(team.grid(1, n)),
+        diagonal(team.grid(1, n)),
+        v(team.grid(n, n)),
+        inner(team.grid(n, n)),
+        half(team.grid(n, n)) {
+    team.load(values, job.values);
+    team.load(v, job.vectors);
+  }
+
+  STRUCTOPS_TEAM auto v_transposed() const {
+    return [v = v](int i, int j) { return v(j, i); };
+  }
+
+  template <class A, class B>
+  STRUCTOPS_TEAM void set_half(A a, B b) const {
+    team.template product<2, 4>(n, n, n, a, b,
+                                [half = half](int i, int j, N sum) { half(i, j) = sum; });
+  }
+
+  template <class A, class B>
+  STRUCTOPS_TEAM void set_inner(A a, B b) const {
+    team.template product<2, 4, true>(
+        n, n, n, a, b, [inner = inner](int i, int j, N sum) { inner(i, j) = inner(j, i) = sum; });
+  }
+
+  // inner(i, j) = inner(j, i) = entry(i, j), for j >= i.
+  template <class F>
+  STRUCTOPS_TEAM void set_inner(F entry) const {
+    team.each_above(
+        n, 0, [&](int i) { return [&, i](int j) { inner(i, j) = inner(j, i) = entry(i, j); }; });
+  }
+
+  // Stores V X V^T, where X is `diagonal` or else `inner`.
+  template <class T>
+  STRUCTOPS_TEAM void store(T* result, bool of_diagonal) const {
+    if (of_diagonal) {
+      team.each(n, n, [&](int i) { return [&, i](int j) { half(i, j) = v(i, j) * diagonal[j]; }; });
+    } else {
+      set_half(v, inner);
+    }
+    set_inner(half, v_transposed());
+    team.store(result, inner);
+  }
+};
+
+struct InEigenbasis {
+  static constexpr bool kBounded = true;
+
+  static int64_t numbers(const Batch& job) {
+    return 3 * grid_numbers(job.n, job.n) + 3 * grid_numbers(1, job.n);
+  }
+
+  template <class Team, class T>
+  STRUCTOPS_TEAM static void run(Team& team, const EighGradient<T>& job) {
+    using N = typename Team::Number;
+    const Eigenbasis<Team> basis(team, job);
+    if (job.d_values) team.load(basis.diagonal, job.d_values);
+    if (job.d_vectors) {
+      const Spectrum<T, N> spectrum(basis.values, job);
+      team.load(basis.inner, job.d_vectors);
+      basis.set_half(basis.v_transposed(), basis.inner);
+      basis.set_inner([&](int i, int j) {
+        const N weight =
+            job.terms ? spectrum.series(i, j, job.terms) : spectrum.inverse_gap(i, j, 0);
+        const N entry = weight * ((basis.half(i, j) - basis.half(j, i)) / 2);
+        return i == j && job.d_values ? entry + basis.diagonal[i] : entry;
+      });
+    }
+    basis.store(job.d_matrix, !job.d_vectors);
+  }
+
+  template <class Team, class T>
+  STRUCTOPS_TEAM static void run(Team& team, const Map<T>& job) {
+    const Eigenbasis<Team> basis(team, job);
+    const Mapped<T, typename Team::Number> mapped(team, basis.values, job);
+    if (job.grad) {
+      const auto inner = basis.inner;
+      team.load(inner, job.grad);
+      basis.set_inner([&](int i, int j) { return inner(i, j) / 2 + inner(j, i) / 2; });
+      basis.set_half(inner, basis.v);
+      basis.set_inner(basis.v_transposed(), basis.half);
+      basis.set_inner([&](int i, int j) { return inner(i, j) * mapped.slope(i, j); });
+    } else {
+      team.each(job.n, [&](int i) { basis.diagonal[i] = mapped.image(i); });
+    }
+    basis.store(job.result, !job.grad);
+  }
+};
+
+}  // namespace structops::spectral

@@ -1,0 +1,147 @@
+// Jacobi's eigensolver, for a team of either device.
+//
+// A round rotates the pairs (0, 1), (2, 3), ... or (1, 2), (3, 4), ..., and each rotation also
+// swaps its pair. After n such rounds every two indices have been neighbours once, and their order
+// is reversed (the odd-even ordering of Luk and Park, 1989). So a round's rotations are
+// independent, no index is looked up, and the upper triangle is updated in place, in 2x2 blocks.
+#pragma once
+
+#include "common/team.h"
+#include "spectral/kernels.h"
+
+namespace structops::spectral {
+
+// A rotation by its sine and tan(angle / 2). In this form, which is Rutishauser's, a small
+// rotation makes a small correction, and so next to no rounding error.
+template <class N>
+struct Turn {
+  N sine, half;
+
+  STRUCTOPS_TEAM void swap_turned(N& x, N& y) const {
+    const N first = x - sine * (y + half * x), second = y + sine * (x - half * y);
+    x = second, y = first;
+  }
+};
+
+template <class T>
+struct Jacobi {
+  static constexpr bool kBounded = true;
+  static constexpr int kMostSweeps = 60;  // six to ten are usual
+
+  // The largest entry is scaled to about this, so that squares neither overflow nor underflow.
+  static constexpr T kScale = sizeof(T) == 4 ? 0x1p50 : 0x1p498;
+
+  static int64_t numbers(const Eigh<T>& job) {
+    return 2 * grid_numbers(job.n, job.n) + 4 * grid_numbers(1, job.n);
+  }
+
+  // An entry is measured against its own two diagonal entries, not against the whole matrix. That
+  // is what gets the small eigenvalues of a graded matrix right (Demmel and Veselić, 1992).
+  template <class N>
+  STRUCTOPS_TEAM static auto matters(N pp, N pq, N qq) {
+    return pq * pq > kEpsilon<T> * kEpsilon<T> / 4 * magnitude(pp * qq) + kTiny<T>;
+  }
+
+  // The smaller rotation that zeroes pq, applied to that pair's block. If pq does not matter it is
+  // the identity, exactly.
+  template <class N>
+  STRUCTOPS_TEAM static Turn<N> annihilate(N& pp, N& pq, N& qq) {
+    const auto turns = matters(pp, pq, qq);
+    const N gap = turns ? qq - pp : N{} + 1, off = turns ? pq : N{};
+    const N rise = gap < 0 ? -2 * off : 2 * off;
+    const N run = magnitude(gap) + root(gap * gap + rise * rise);
+    const N length = root(run * run + rise * rise), shift = rise / run * off;
+    const N first = pp - shift, second = qq + shift;
+    pp = second, qq = first, pq -= off;
+    return {rise / length, rise / (run + length)};
+  }
+
+  // The pairs start at `first`, which is 0 or 1. `turns` has their sines and halves as its rows.
+  template <class Team, class N>
+  STRUCTOPS_TEAM static void round(Team& team, Grid<N> a, Grid<N> v, Grid<N> turns, int first) {
+    const int n = a.rows, pairs = (n - first) / 2;
+    const auto turn_of = [=](int pair) { return Turn<N>{turns(0, pair), turns(1, pair)}; };
+    team.each(pairs, [=](int pair) {
+      const int p = first + 2 * pair, q = p + 1;
+      const Turn<N> turn = annihilate(a(p, p), a(p, q), a(q, q));
+      turns(0, pair) = turn.sine, turns(1, pair) = turn.half;
+      if (first == 1) turn.swap_turned(a(0, p), a(0, q));
+      if (first + 2 * pairs < n) turn.swap_turned(a(p, n - 1), a(q, n - 1));
+    });
+    team.each_above(pairs, 1, [=](int pair) {
+      const Turn<N> rows = turn_of(pair);
+      N *top = &a(first + 2 * pair, first), *bottom = top + a.stride;
+      return [=](int other) {
+        const Turn<N> columns = turn_of(other);
+        const int j = 2 * other;
+        N w = top[j], x = top[j + 1], y = bottom[j], z = bottom[j + 1];
+        rows.swap_turned(w, y), rows.swap_turned(x, z);
+        columns.swap_turned(w, x), columns.swap_turned(y, z);
+        top[j] = w, top[j + 1] = x, bottom[j] = y, bottom[j + 1] = z;
+      };
+    });
+    team.each(pairs, n, [=](int pair) {
+      const Turn<N> turn = turn_of(pair);
+      N* left = &v(0, first + 2 * pair);
+      return [=](int i) { turn.swap_turned(left[i * v.stride], left[i * v.stride + 1]); };
+    });
+  }
+
+  // Makes the upper triangle that of the scaled symmetric part, and returns the scale. A matrix
+  // that is not finite becomes zero, and its scale NaN.
+  template <class Team, class N>
+  STRUCTOPS_TEAM static N prepare(Team& team, Grid<N> a) {
+    const int n = a.rows;
+    const N peak = team.largest(n, [=](int i) {
+      N most{};
+      for (int j = 0; j < n; ++j) most = larger(most, binade(a(i, j)));
+      return most;
+    });
+    const auto finite = peak < kInfinity<T>;
+    const N scale = kScale / larger(peak, N{} + kScale * kTiny<T>), half = scale / 2;
+    team.each_above(n, 0, [=](int i) {
+      return [=](int j) { a(i, j) = finite ? a(i, j) * half + a(j, i) * half : N{}; };
+    });
+    return finite ? scale : N{} + kNaN<T>;
+  }
+
+  template <class Team>
+  STRUCTOPS_TEAM static void run(Team& team, const Eigh<T>& job) {
+    using N = typename Team::Number;
+    const int n = job.n;
+    const Grid<N> a = team.grid(n, n), v = team.grid(n, n), turns = team.grid(2, n);
+    const Grid<N> values = team.grid(1, n), places = team.grid(1, n);
+    team.load(a, job.matrix);
+    const N unscale = 1 / prepare(team, a);
+    team.each(n, n, [=](int i) { return [=](int j) { v(i, j) = N{} + T(i == j); }; });
+
+    const auto unfinished = [=](int i) {
+      auto found = N{} > 0;
+      for (int j = i + 1; j < n; ++j) found |= matters(a(i, i), a(i, j), a(j, j));
+      return found;
+    };
+    int sweeps = 0;
+    for (; sweeps < kMostSweeps && team.any(n - 1, unfinished); ++sweeps) {
+      for (int r = sweeps * n; r < (sweeps + 1) * n; ++r) round(team, a, v, turns, r & 1);
+    }
+
+    // Equal eigenvalues keep their first order, however many sweeps the other matrices took.
+    const bool reversed = sweeps & 1;
+    team.each(n, [=](int j) {
+      const N value = a(j, j), one = N{} + 1;
+      N place{}, peak{};
+      for (int i = 0; i < n; ++i) {
+        const bool earlier = reversed ? i > j : i < j;
+        place += (earlier ? a(i, i) <= value : a(i, i) < value) ? one : N{};
+        peak = magnitude(v(i, j)) > magnitude(peak) ? v(i, j) : peak;
+      }
+      const N sign = (peak < 0 ? -one : one) + 0 * unscale;
+      for (int i = 0; i < n; ++i) v(i, j) *= sign;
+      values[j] = value * unscale, places[j] = place;
+    });
+    team.store(job.values, values, places);
+    team.store(job.vectors, v, places);
+  }
+};
+
+}  // namespace structops::spectral

@@ -1,0 +1,89 @@
+// What the spectral kernels of either device offer to the binding.
+//
+// A job has `count` > 0 matrices of size n, contiguous and row-major, in float or double.
+// Eigenvalues ascend, and eigenvectors are columns. A gradient with a null pointer is zero if it
+// comes in, and is not computed if it goes out.
+#pragma once
+
+#include "common/executor.h"
+
+namespace structops::spectral {
+
+// The largest n that a team holds in its working memory, and that power iteration streams.
+constexpr int kLargestHeld = 32, kLargestStreamed = 512, kMostSteps = 1 << 16;
+
+struct Batch {
+  int64_t count;
+  int n;
+};
+
+template <class T>
+struct Eigh : Batch {
+  const T* matrix;
+  T *values, *vectors;
+};
+
+// A spectrum is indefinite if it goes below -slack times its largest magnitude. Eigenvalues within
+// `tolerance` times that magnitude of each other count as equal.
+template <class T>
+struct Decomposed : Batch {
+  const T *values, *vectors;
+  T slack, tolerance;
+};
+
+template <class T>
+struct EighGradient : Decomposed<T> {
+  int64_t terms;  // of the series, or 0 for the exact gradient
+  const T *d_values, *d_vectors;
+  T* d_matrix;
+};
+
+// In the order of FUNCTIONS in structops.spectral.functions.
+enum class Function { kSqrt, kInverseSqrt, kLog, kProjector };
+
+// The function of the matrix or, if there is a `grad` for that, the matrix's gradient.
+template <class T>
+struct Map : Decomposed<T> {
+  Function function;
+  T eps;
+  int rank;
+  const T* grad;
+  T* result;
+};
+
+template <class T>
+struct Iteration : Batch {
+  const T *matrix, *vector;
+  int steps;
+};
+
+template <class T>
+struct Power : Iteration<T> {
+  T* result;
+};
+
+template <class T>
+struct UnrolledGradient : Iteration<T> {
+  const T* grad;
+  T *d_matrix, *d_vector;
+};
+
+// Its `vector` is the eigenvector.
+template <class T>
+struct SeriesGradient : Iteration<T> {
+  const T* grad;
+  T* d_matrix;
+};
+
+template <template <class> class Job, class T>
+void decompose(const Job<T>& job, Executor on);  // Eigh, EighGradient or Map
+
+template <template <class> class Job, class T>
+void iterate(const Job<T>& job, Executor on);  // Power, UnrolledGradient or SeriesGradient
+
+// Defines one of those for a job, in the file that has its body.
+#define STRUCTOPS_INSTANTIATE(function, Job)           \
+  template void function(const Job<float>&, Executor); \
+  template void function(const Job<double>&, Executor)
+
+}  // namespace structops::spectral

@@ -1,0 +1,53 @@
+// Power iteration: a thread for each row of a small matrix, which stays in shared memory; a block
+// for a larger one, whose warps always read along its rows.
+#include "spectral/power.h"
+
+namespace structops::spectral {
+namespace {
+
+template <class Team>
+struct Streamed {
+  using T = typename Team::Number;
+  Team& team;
+  int64_t offset;
+  Grid<const T> m;
+
+  STRUCTOPS_DEVICE Streamed(Team& owner, const Iteration<T>& job)
+      : team(owner),
+        offset(team.index() * job.n * job.n),
+        m{job.matrix + offset, job.n, job.n, job.n} {}
+
+  STRUCTOPS_DEVICE void times(Grid<T> x, Grid<T> y) const {
+    team.row_sums(
+        m.rows, m.rows, [&](int i, int k) { return m(i, k) * x[k]; },
+        [&](int i, T sum) { y[i] = sum; });
+  }
+
+  STRUCTOPS_DEVICE void transposed_times(Grid<T> x, Grid<T> y) const {
+    team.template product<1, 1>(1, m.rows, m.rows, x, m, [&](int, int j, T sum) { y[j] = sum; });
+  }
+
+  // The team is a whole block, and so never a spare one.
+  STRUCTOPS_DEVICE void store_outer(T* result, Grid<T> left, Grid<T> right) const {
+    team.template product<1, 1>(
+        m.rows, m.rows, left.rows, [&](int i, int k) { return left(k, i); }, right,
+        [&](int i, int j, T sum) { result[offset + i * m.rows + j] = sum; });
+  }
+};
+
+}  // namespace
+
+template <template <class> class Job, class T>
+void iterate(const Job<T>& job, Gpu gpu) {
+  if (job.n <= kLargestHeld) {
+    run_teams<Iterate<T, Held>, T>(job, job.n, gpu);
+  } else {
+    run_teams<Iterate<T, Streamed>, T>(job, kWidestTeam, gpu);
+  }
+}
+
+STRUCTOPS_INSTANTIATE(iterate, Power);
+STRUCTOPS_INSTANTIATE(iterate, UnrolledGradient);
+STRUCTOPS_INSTANTIATE(iterate, SeriesGradient);
+
+}  // namespace structops::spectral
