@@ -75,7 +75,7 @@ def _shape(
     check_rank("k", k, matrix.shape[-1])
     return [(matrix.shape, dtype)]
 
-# %% ../../nbs/spectral/04_functions.ipynb #4bbc5b8f
+# %% ../../nbs/spectral/04_functions.ipynb #ad4d4eae
 def _backward(
     G: Tensor, M: Tensor, values: Tensor, V: Tensor, *options: Any, needs: tuple[bool, ...]
 ) -> Gradients:
@@ -126,7 +126,7 @@ def logm(matrix: Tensor, eps: float = 0.0) -> Tensor:
 def eigenprojector(matrix: Tensor, k: int) -> Tensor:
     """The projector (..., n, n) onto the eigenvectors of the `k` largest eigenvalues.
 
-    It reads (M + Mᵀ) / 2. Eigenvalues may repeat on either side of the cut, but the k-th needs a gap
-    after it. Without one the result is one of many such projectors, and its gradient is NaN.
+    It reads (M + Mᵀ) / 2. Eigenvalues may repeat on either side of the cut, but the k-th needs a
+    gap after it. Without one the result is one of many such projectors, and its gradient is NaN.
     """
     return _apply(matrix, PROJECTOR, k=k)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['race', 'run_case']
 
-# %% ../../nbs/tools/06_bench.ipynb #4031115f
+# %% ../../nbs/tools/06_bench.ipynb #fd9025a2
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -67,15 +67,15 @@ def race(
 
 def run_case(case: Case, quick: bool = False) -> dict[str, Any]:
     """Checks and times one case. `quick` takes fewer rounds, and leaves out `torch.compile`."""
-    on_gpu = case.device == "cuda"
-    with backend("native"), _tf32() if on_gpu else nullcontext():
+    in_tf32 = case.device == "cuda" and "dense" in case.agree
+    with backend("native"), _tf32() if in_tf32 else nullcontext():
         contenders = case.contenders()
         if quick:
             contenders.pop("compiled", None)
         ours = as_tuple(contenders["structops"]())[0].detach()
         for name in filter(contenders.__contains__, case.agree):
             error = relative_error(ours, as_tuple(contenders[name]())[0].detach())
-            if error > (2e-3 if on_gpu and name == "dense" else 1e-4):
+            if error > (2e-3 if in_tf32 and name == "dense" else 1e-4):
                 raise RuntimeError(
                     f"{case.table}, {case.label}: {name} differs from us by {error:.1e}"
                 )

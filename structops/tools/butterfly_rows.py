@@ -167,7 +167,7 @@ def _factor_bad(source: Source) -> list[BadCall]:
 def _tied_huge(source: Source) -> Arguments:
     return source.randn(1, 1023, 2, 2, scale=0.5**0.5), source.randn(*source.batch, 1024), True
 
-# %% ../../nbs/tools/02_butterfly_rows.ipynb #c948633f
+# %% ../../nbs/tools/02_butterfly_rows.ipynb #8a5aa13e
 def _pairs_row(row: Row) -> Row:
     def on_pairs(draw: Callable[[Source], Any], source: Source) -> Any:
         def pairs(value: Any) -> Any:
@@ -254,6 +254,7 @@ _WITH_PAIRS = [
             s.randn(11, *s.batch, 1, 1024),
             True,
         ),
+        kernels=("butterfly_multiply_intermediate_backward",),
         exceptions={"Gradients": "Its own gradient is of second order, and runs in pure torch."},
     ),
     _row(

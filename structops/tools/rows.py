@@ -51,7 +51,7 @@ class BadCall(NamedTuple):
     error: type[Exception]
     culprit: str
 
-# %% ../../nbs/tools/01_rows.ipynb #ff5ddea7
+# %% ../../nbs/tools/01_rows.ipynb #a65bdc54
 @dataclass(frozen=True)
 class Case:
     """One line of a benchmark table.
@@ -75,11 +75,14 @@ class Case:
 class Row:
     """A public operator.
 
-    - `sample(source)` draws valid arguments, in the order of the operator's schema.
+    - `sample(source)` draws valid positional arguments.
     - `oracle(*args)` is an independent, dense and differentiable way to the same result.
     - `bad_calls(source)` lists wrong shapes and values; wrong types and devices are tried anyway.
     - `batch_dims(*args)` and `output_batch_dims` say where the batch starts in each, if it has one.
     - `huge(source)` draws arguments with long rows, for a test to repeat past 2^31 elements.
+    - `kernels` are those that a forward and backward run, if not `<name>` and `<name>_vjp`.
+    - `approximate` says that the gradient is the oracle's by definition, and not the result's.
+    - `structured` says that arguments stop being valid if their rows or columns are repeated.
     - `exceptions` gives, by topic of the contract, what does not hold and why.
     - `ran_on` names the GPUs on which its CUDA kernels have passed the test suite.
     """
@@ -96,10 +99,21 @@ class Row:
     dtypes: tuple[torch.dtype, ...] = REAL + COMPLEX
     autocast: str | None = "product"
     variant: str = ""
+    kernels: tuple[str, ...] = ()
+    approximate: bool = False
+    structured: bool = False
     cases: Sequence[Case] = ()
     exceptions: Mapping[str, str] = field(default_factory=dict)
     ran_on: tuple[str, ...] = ()
     device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kernels", self.kernels or (self.name, f"{self.name}_vjp"))
+
+    @property
+    def has_backward(self) -> bool:
+        """Whether a kernel computes its gradient."""
+        return self.kernels[-1].endswith("_vjp")
 
     @property
     def title(self) -> str:

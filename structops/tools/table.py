@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['OPERATORS', 'MODULES', 'rows_of', 'cases_of']
 
-# %% ../../nbs/tools/04_table.ipynb #2f92cf36
-from . import butterfly_rows, piecewise_rows
+# %% ../../nbs/tools/04_table.ipynb #34b0461e
+from . import butterfly_rows, piecewise_rows, spectral_rows
 from .rows import Case, ModuleRow, Row
 
-OPERATORS: list[Row] = [*butterfly_rows.OPERATORS, *piecewise_rows.OPERATORS]
-MODULES: list[ModuleRow] = [*butterfly_rows.MODULES, *piecewise_rows.MODULES]
+_FAMILIES = butterfly_rows, piecewise_rows, spectral_rows
+OPERATORS: list[Row] = [row for family in _FAMILIES for row in family.OPERATORS]
+MODULES: list[ModuleRow] = [row for family in _FAMILIES for row in family.MODULES]
 
 
 def rows_of(family: str | None) -> list[Row]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Contenders', 'FORWARD', 'TRAINING', 'work']
 
-# %% ../../nbs/tools/13_work.ipynb #e5eaa3a3
+# %% ../../nbs/tools/13_work.ipynb #52df4366
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.rules import as_tuple
 from .check import map_tensors
 from .rows import Source
 
@@ -20,7 +21,7 @@ Contenders = dict[str, Callable[[], Any]]
 FORWARD, TRAINING = "forward", "forward + backward"
 
 
-def work(mode: str, function: Callable[..., Tensor], *args: Any) -> Callable[[], Any]:
+def work(mode: str, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
     """A forward call, or a training step that sends a random gradient to every tensor argument.
 
     The gradient is dense, and laid out as the result is.
@@ -28,14 +29,15 @@ def work(mode: str, function: Callable[..., Tensor], *args: Any) -> Callable[[],
     if mode == FORWARD:
         return lambda: function(*args)
     # The layout comes from meta tensors, so that nothing has run when memory is measured.
-    like = inspect.unwrap(function)(*map_tensors(lambda x: x.to("meta"), args))
+    likes = as_tuple(inspect.unwrap(function)(*map_tensors(lambda x: x.to("meta"), args)))
     args = map_tensors(lambda x: x.detach().requires_grad_(), args)
     leaves = [arg for arg in args if isinstance(arg, Tensor)]
-    grad = torch.empty_like(like, device=leaves[0].device)
-    grad.copy_(Source(like.dtype, seed=2).randn(*like.shape))
+    grads = [torch.empty_like(like, device=leaves[0].device) for like in likes]
+    for grad in grads:
+        grad.copy_(Source(grad.dtype, seed=2).randn(*grad.shape))
 
     def step() -> Any:
-        y = function(*args)
-        return y, *torch.autograd.grad(y, leaves, grad)
+        outputs = as_tuple(function(*args))
+        return *outputs, *torch.autograd.grad(outputs, leaves, grads)
 
     return step
