@@ -50,7 +50,7 @@ def inverse_gaps(values: Tensor) -> Tensor:
     gaps = values[..., None, :] - values[..., :, None]
     return gaps.masked_fill(gaps.abs() <= tolerance(values)[..., None], math.inf).reciprocal()
 
-# %% ../../nbs/spectral/03_eigh.ipynb #b7ef978c
+# %% ../../nbs/spectral/03_eigh.ipynb #ae88d1ff
 def slack_of(matrix: Tensor) -> float:
     """√ε: how far below zero, relative to the largest, rounding may put an eigenvalue."""
     return math.sqrt(torch.finfo(matrix.dtype).eps)
@@ -69,6 +69,7 @@ def series_weights(values: Tensor, num_terms: int, slack: float) -> Tensor:
     power = (low / high).triu(1)
     total, block = torch.zeros_like(power), torch.ones_like(power)  # block: the terms below power
     for bit in range(num_terms.bit_length()):
+        power = torch.threshold(power, torch.finfo(power.dtype).eps / 4, 0)  # denormals are slow
         if num_terms >> bit & 1:
             total = torch.addcmul(block, power, total)
         block, power = torch.addcmul(block, block, power), power * power

@@ -16,6 +16,16 @@
 
 namespace structops {
 
+// A factor of a matrix product, with any two strides.
+template <class N>
+struct Factor {
+  const N* data;
+  int down, across;
+
+  STRUCTOPS_TEAM const N& operator()(int i, int j) const { return data[i * down + j * across]; }
+  STRUCTOPS_TEAM Factor transposed() const { return {data, across, down}; }
+};
+
 // A matrix in a team's working memory.
 template <class N>
 struct Grid {
@@ -25,6 +35,8 @@ struct Grid {
   STRUCTOPS_TEAM N& operator()(int i, int j) const { return data[i * stride + j]; }
   STRUCTOPS_TEAM N& operator[](int j) const { return data[j]; }
   STRUCTOPS_TEAM Grid row(int i) const { return {data + i * stride, 1, columns, stride}; }
+  STRUCTOPS_TEAM operator Factor<N>() const { return {data, stride, 1}; }
+  STRUCTOPS_TEAM Factor<N> transposed() const { return {data, 1, stride}; }
 };
 
 // The most numbers that a team's grid of this size takes.

@@ -37,11 +37,14 @@ class Lanes {
   void store(T* tensor, Grid<N> grid) const { copy(grid, tensor); }
 
   void store(T* tensor, Grid<N> grid, Grid<N> places) const {
-    for (int lane = 0; lane < live_; ++lane) {
-      T* matrix = tensor + (first_ + lane) * grid.rows * grid.columns;
-      for (int j = 0; j < grid.columns; ++j) {
-        T* column = matrix + static_cast<int>(places[j][lane]);
-        for (int i = 0; i < grid.rows; ++i) column[i * grid.columns] = grid(i, j)[lane];
+    const int64_t rows = grid.rows, columns = grid.columns, stride = grid.stride * kCount;
+    for (int j = 0; j < columns; ++j) {
+      const auto place = __builtin_convertvector(places[j], Vec<int32_t, kCount>);
+      const T* from = reinterpret_cast<const T*>(&grid[j]);
+      for (int lane = 0; lane < live_; ++lane) {
+        T* to = tensor + (first_ + lane) * rows * columns + place[lane];
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < rows; ++i) to[i * columns] = from[i * stride + lane];
       }
     }
   }
@@ -53,7 +56,11 @@ class Lanes {
 
   template <class F>
   void each(int m, int n, F f) const {
-    for (int i = 0; i < m; ++i) each(n, f(i));
+    for (int i = 0; i < m; ++i) {
+      const auto in_row = f(i);
+#pragma GCC unroll 4
+      for (int j = 0; j < n; ++j) in_row(j);
+    }
   }
 
   template <class F>
@@ -82,15 +89,20 @@ class Lanes {
     return false;
   }
 
-  template <int R, int C, bool Upper = false, class A, class B, class F>
-  void product(int m, int n, int depth, A a, B b, F f) const {
+  template <int R, int C, bool Upper = false, class F>
+  void product(int m, int n, int depth, Factor<N> a, Factor<N> b, F f) const {
     for (int i = 0; i < m; i += R) {
       for (int j = Upper ? i : 0; j < n; j += C) {
-        N sums[R * C] = {};  // past an edge, they repeat the last row or column
-        for (int k = 0; k < depth; ++k) {
+        const N *rows[R], *columns[C];  // past an edge, they repeat the first
+#pragma GCC unroll 8
+        for (int r = 0; r < R; ++r) rows[r] = &a(i + r < m ? i + r : i, 0);
+#pragma GCC unroll 8
+        for (int c = 0; c < C; ++c) columns[c] = &b(0, j + c < n ? j + c : j);
+        N sums[R * C] = {};
+        for (int64_t k = 0; k < depth; ++k) {
 #pragma GCC unroll 16
           for (int s = 0; s < R * C; ++s) {
-            sums[s] += a(std::min(i + s / C, m - 1), k) * b(k, std::min(j + s % C, n - 1));
+            sums[s] += rows[s / C][k * a.across] * columns[s % C][k * b.down];
           }
         }
 #pragma GCC unroll 16

@@ -84,8 +84,8 @@ class Team {
     return __syncthreads_or(found);
   }
 
-  template <int, int, bool Upper = false, class A, class B, class F>
-  STRUCTOPS_DEVICE void product(int m, int n, int depth, A a, B b, F f) const {
+  template <int, int, bool Upper = false, class F>
+  STRUCTOPS_DEVICE void product(int m, int n, int depth, Factor<T> a, Factor<T> b, F f) const {
     cells(m, n, [&](int i, int j) {
       if (Upper && j < i) return;
       T total = 0;

@@ -1,17 +1,36 @@
 // The eigensolver and the work in its basis, with one matrix in each lane.
+#if __GNUC__ >= 12 && !defined(__clang__)
+#pragma GCC optimize("peel-loops")  // unrolls loops of a known size, as clang does unasked
+#endif
+
 #include "spectral/eigenbasis.h"
 #include "spectral/jacobi.h"
 
 namespace structops::spectral {
 
+namespace {
+
+// The same work, compiled for one size. With 3x3 matrices, loops cost more than their bodies.
+template <class Work, int Size>
+struct Fixed : Work {
+  template <class Team, class Job>
+  static void run(Team& team, Job job) {
+    job.n = Size;
+    Work::run(team, job);
+  }
+};
+
+}  // namespace
+
 template <template <class> class Job, class T>
 void decompose(const Job<T>& job, Threads threads) {
-  const double n = job.n;
-  if constexpr (std::is_same_v<Job<T>, Eigh<T>>) {
-    run_teams<Jacobi<T>, Lanes<T>>(job, 24 * n * n * n + 500, threads);
-  } else {
-    run_teams<InEigenbasis, Lanes<T>>(job, 3 * n * n * (n + 8), threads);
+  constexpr bool kSolves = std::is_same_v<Job<T>, Eigh<T>>;
+  using Work = std::conditional_t<kSolves, Jacobi<T>, InEigenbasis>;
+  const double n = job.n, work = kSolves ? 20 * n * n * n + 500 : 3 * n * n * (n + 8);
+  if constexpr (kSolves) {
+    if (job.n == 3) return run_teams<Fixed<Work, 3>, Lanes<T>>(job, work, threads);
   }
+  run_teams<Work, Lanes<T>>(job, work, threads);
 }
 
 STRUCTOPS_INSTANTIATE(decompose, Eigh);

@@ -28,18 +28,12 @@ struct Eigenbasis {
     team.load(v, job.vectors);
   }
 
-  STRUCTOPS_TEAM auto v_transposed() const {
-    return [v = v](int i, int j) { return v(j, i); };
-  }
-
-  template <class A, class B>
-  STRUCTOPS_TEAM void set_half(A a, B b) const {
+  STRUCTOPS_TEAM void set_half(Factor<N> a, Factor<N> b) const {
     team.template product<2, 4>(n, n, n, a, b,
                                 [half = half](int i, int j, N sum) { half(i, j) = sum; });
   }
 
-  template <class A, class B>
-  STRUCTOPS_TEAM void set_inner(A a, B b) const {
+  STRUCTOPS_TEAM void set_inner(Factor<N> a, Factor<N> b) const {
     team.template product<2, 4, true>(
         n, n, n, a, b, [inner = inner](int i, int j, N sum) { inner(i, j) = inner(j, i) = sum; });
   }
@@ -59,7 +53,7 @@ struct Eigenbasis {
     } else {
       set_half(v, inner);
     }
-    set_inner(half, v_transposed());
+    set_inner(half, v.transposed());
     team.store(result, inner);
   }
 };
@@ -79,7 +73,7 @@ struct InEigenbasis {
     if (job.d_vectors) {
       const Spectrum<T, N> spectrum(basis.values, job);
       team.load(basis.inner, job.d_vectors);
-      basis.set_half(basis.v_transposed(), basis.inner);
+      basis.set_half(basis.v.transposed(), basis.inner);
       basis.set_inner([&](int i, int j) {
         const N weight =
             job.terms ? spectrum.series(i, j, job.terms) : spectrum.inverse_gap(i, j, 0);
@@ -99,7 +93,7 @@ struct InEigenbasis {
       team.load(inner, job.grad);
       basis.set_inner([&](int i, int j) { return inner(i, j) / 2 + inner(j, i) / 2; });
       basis.set_half(inner, basis.v);
-      basis.set_inner(basis.v_transposed(), basis.half);
+      basis.set_inner(basis.v.transposed(), basis.half);
       basis.set_inner([&](int i, int j) { return inner(i, j) * mapped.slope(i, j); });
     } else {
       team.each(job.n, [&](int i) { basis.diagonal[i] = mapped.image(i); });

@@ -11,15 +11,15 @@
 
 namespace structops::spectral {
 
-// A rotation by its sine and tan(angle / 2). In this form, which is Rutishauser's, a small
-// rotation makes a small correction, and so next to no rounding error.
+// A rotation as three shears, by its sine and by tan(angle / 2): three multiply-adds where the
+// usual form has four. A small rotation is then a small correction, with next to no rounding error.
 template <class N>
 struct Turn {
   N sine, half;
 
   STRUCTOPS_TEAM void swap_turned(N& x, N& y) const {
-    const N first = x - sine * (y + half * x), second = y + sine * (x - half * y);
-    x = second, y = first;
+    const N sheared = x - half * y, second = y + sine * sheared;
+    x = second, y = sheared - half * second;
   }
 };
 
@@ -56,11 +56,19 @@ struct Jacobi {
     return {rise / length, rise / (run + length)};
   }
 
-  // The pairs start at `first`, which is 0 or 1. `turns` has their sines and halves as its rows.
+  // The index that `rounds` rounds have brought to place j. Each travels a loop of 2n steps, to the
+  // right end and back.
+  STRUCTOPS_TEAM static int origin(int j, int rounds, int n) {
+    const int now = (j ^ rounds) & 1 ? 2 * n - 1 - j : j;
+    const int start = (now + 2 * n - rounds % (2 * n)) % (2 * n);
+    return start < n ? start : 2 * n - 1 - start;
+  }
+
+  // The rows of `v` are the eigenvectors. The pairs start at `first`, which is 0 or 1. `turns` has
+  // their sines and halves as its rows.
   template <class Team, class N>
   STRUCTOPS_TEAM static void round(Team& team, Grid<N> a, Grid<N> v, Grid<N> turns, int first) {
     const int n = a.rows, pairs = (n - first) / 2;
-    const auto turn_of = [=](int pair) { return Turn<N>{turns(0, pair), turns(1, pair)}; };
     team.each(pairs, [=](int pair) {
       const int p = first + 2 * pair, q = p + 1;
       const Turn<N> turn = annihilate(a(p, p), a(p, q), a(q, q));
@@ -69,10 +77,10 @@ struct Jacobi {
       if (first + 2 * pairs < n) turn.swap_turned(a(p, n - 1), a(q, n - 1));
     });
     team.each_above(pairs, 1, [=](int pair) {
-      const Turn<N> rows = turn_of(pair);
+      const N sine = turns(0, pair), half = turns(1, pair);
       N *top = &a(first + 2 * pair, first), *bottom = top + a.stride;
       return [=](int other) {
-        const Turn<N> columns = turn_of(other);
+        const Turn<N> rows{sine, half}, columns{turns(0, other), turns(1, other)};
         const int j = 2 * other;
         N w = top[j], x = top[j + 1], y = bottom[j], z = bottom[j + 1];
         rows.swap_turned(w, y), rows.swap_turned(x, z);
@@ -81,9 +89,9 @@ struct Jacobi {
       };
     });
     team.each(pairs, n, [=](int pair) {
-      const Turn<N> turn = turn_of(pair);
-      N* left = &v(0, first + 2 * pair);
-      return [=](int i) { turn.swap_turned(left[i * v.stride], left[i * v.stride + 1]); };
+      const N sine = turns(0, pair), half = turns(1, pair);
+      N *left = &v(first + 2 * pair, 0), *right = left + v.stride;
+      return [=](int i) { Turn<N>{sine, half}.swap_turned(left[i], right[i]); };
     });
   }
 
@@ -120,27 +128,29 @@ struct Jacobi {
       for (int j = i + 1; j < n; ++j) found |= matters(a(i, i), a(i, j), a(j, j));
       return found;
     };
-    int sweeps = 0;
-    for (; sweeps < kMostSweeps && team.any(n - 1, unfinished); ++sweeps) {
-      for (int r = sweeps * n; r < (sweeps + 1) * n; ++r) round(team, a, v, turns, r & 1);
+    int rounds = 0;
+    while (rounds < kMostSweeps * n && team.any(n - 1, unfinished)) {
+      for (int r = 0; r < n; r += 4, ++rounds) round(team, a, v, turns, rounds & 1);
     }
 
-    // Equal eigenvalues keep their first order, however many sweeps the other matrices took.
-    const bool reversed = sweeps & 1;
+    // Equal eigenvalues keep their first order, however many rounds the other matrices took.
+    const Grid<N> origins = turns.row(0);
+    team.each(n, [=](int j) { origins[j] = N{} + T(origin(j, rounds, n)), values[j] = a(j, j); });
     team.each(n, [=](int j) {
-      const N value = a(j, j), one = N{} + 1;
+      const N value = values[j], one = N{} + 1;
       N place{}, peak{};
       for (int i = 0; i < n; ++i) {
-        const bool earlier = reversed ? i > j : i < j;
-        place += (earlier ? a(i, i) <= value : a(i, i) < value) ? one : N{};
-        peak = magnitude(v(i, j)) > magnitude(peak) ? v(i, j) : peak;
+        place +=
+            (values[i] < value) | ((values[i] == value) & (origins[i] < origins[j])) ? one : N{};
+        peak = magnitude(v(j, i)) > magnitude(peak) ? v(j, i) : peak;
       }
       const N sign = (peak < 0 ? -one : one) + 0 * unscale;
-      for (int i = 0; i < n; ++i) v(i, j) *= sign;
-      values[j] = value * unscale, places[j] = place;
+      for (int i = 0; i < n; ++i) a(i, j) = v(j, i) * sign;
+      places[j] = place;
     });
+    team.each(n, [=](int j) { values[j] *= unscale; });
     team.store(job.values, values, places);
-    team.store(job.vectors, v, places);
+    team.store(job.vectors, a, places);
   }
 };
 

@@ -23,9 +23,8 @@ struct Held {
 
   // y = M x
   STRUCTOPS_TEAM void times(Grid<N> x, Grid<N> y) const {
-    team.template product<4, 1>(
-        m.rows, 1, m.rows, m, [=](int k, int) { return x[k]; },
-        [=](int i, int, N sum) { y[i] = sum; });
+    team.template product<4, 1>(m.rows, 1, m.rows, m, x.transposed(),
+                                [=](int i, int, N sum) { y[i] = sum; });
   }
 
   // y = M^T x
@@ -36,9 +35,8 @@ struct Held {
   // Stores the sum of the outer products of left's rows with right's. The matrix is lost.
   template <class T>
   STRUCTOPS_TEAM void store_outer(T* result, Grid<N> left, Grid<N> right) const {
-    team.template product<2, 4>(
-        m.rows, m.rows, left.rows, [=](int i, int k) { return left(k, i); }, right,
-        [m = m](int i, int j, N sum) { m(i, j) = sum; });
+    team.template product<2, 4>(m.rows, m.rows, left.rows, left.transposed(), right,
+                                [m = m](int i, int j, N sum) { m(i, j) = sum; });
     team.store(result, m);
   }
 };

@@ -33,6 +33,7 @@ struct Spectrum {
     const N ratio = values[j] <= tolerance ? N{} : clamped(i) / clamped(j);
     N total{}, power = ratio, block = N{} + 1;  // `block` is the sum of the terms below `power`
     for (; terms > 0; terms >>= 1, block += block * power, power *= power) {
+      power = power < kEpsilon<T> / 4 ? N{} : power;  // it is on its way to a slow denormal
       if (terms & 1) total = block + power * total;
     }
     return total * inverse;
