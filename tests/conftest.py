@@ -22,8 +22,12 @@ if find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The derivation under the emulator would only repeat the derivation on the CPU."""
+    for item in items:
+        if "emulated" in item.name and item.get_closest_marker("full_if_emulated"):
+            item.add_marker(pytest.mark.full)
 
     def repeats(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}

@@ -105,11 +105,9 @@ def emulated(family, root=None, **settings):
     for name, value in (DEFAULTS | dict.fromkeys(COUNTERS, 0) | settings).items():
         assert hasattr(state, name), name
         setattr(state, name, value)
-    names = [row.name + suffix for row in rows_of(family) for suffix in ("", "_vjp")]
+    names = {name for row in rows_of(family) for name in row.kernels}
     kernels = {
-        (name, "cpu"): loader.callable_from(getattr(namespace, name).default)
-        for name in names
-        if hasattr(namespace, name)
+        (name, "cpu"): loader.callable_from(getattr(namespace, name).default) for name in names
     }
     with mock.patch.dict(loader.loaded_kernels, kernels):
         yield state

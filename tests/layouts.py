@@ -28,3 +28,5 @@ LAYOUTS = {
     "conjugated": torch.conj,
     "negated": lambda x: torch.complex(x, x).conj().imag if x.dtype == torch.float32 else x,
 }
+# These repeat values within a sample, or change their sign.
+CHANGING = ("expanded columns", "one number", "negated")

@@ -10,14 +10,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from structops.tools.check import relative_error
+from structops.tools.check import differentiate, relative_error
 from structops.tools.doctor import devices
 from structops.tools.rows import Source
 from structops.tools.table import OPERATORS
 
 ROOT = Path(__file__).parent.parent
 ROWS = {row.title: row for row in OPERATORS}
+FIRST_OF_KERNELS = list({(r.kernels, r.dtypes): r for r in reversed(OPERATORS)}.values())
 needs_gpu = pytest.mark.skipif("cuda" not in devices(), reason="needs a GPU")
 HARDWARE, EVERYWHERE = ("cpu", "cuda"), ("cpu", "emulated", "cuda")
 
@@ -26,6 +28,8 @@ def case(row, device, *dtype, marks=()):
     """Parameters for the `row` fixture, and for `dtype` if there is one."""
     name = "-".join([row.title, device, *(str(d).removeprefix("torch.") for d in dtype)])
     marks = [*marks, needs_gpu] if device == "cuda" else marks
+    if device == "emulated" and row not in FIRST_OF_KERNELS:
+        marks = [*marks, pytest.mark.full]
     return pytest.param((row, device), *dtype, id=name, marks=marks)
 
 
@@ -77,6 +81,27 @@ def assert_agree(found, expected, tolerance=1e-12):
     for i, (a, b) in enumerate(zip(found, expected, strict=True)):
         assert a.dtype == b.dtype and a.shape == b.shape, f"result {i}"
         assert relative_error(a.detach(), b.detach()) <= tolerance, f"result {i}"
+
+
+class PrivateCalls(TorchDispatchMode):
+    """Records calls to torch.ops.structops, each as (operator, arguments, result)."""
+
+    def __init__(self):
+        super().__init__()
+        self.forward, self.backward = [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.namespace == "structops":
+            calls = self.backward if function.name().endswith("_vjp") else self.forward
+            calls.append((function, args, result))
+        return result
+
+
+def private_calls(row, args):
+    with PrivateCalls() as calls:
+        differentiate(row.function, args)
+    return calls
 
 
 def kernels_run_by(work):

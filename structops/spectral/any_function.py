@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Elementwise', 'derivative', 'chord_slopes', 'matrix_function']
 
-# %% ../../nbs/spectral/05_any_function.ipynb #d7250d14
+# %% ../../nbs/spectral/05_any_function.ipynb #6f1f89d8
 import math
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ from ..runtime.arguments import shape_error
 from ..runtime.internals import in_forward_mode, in_transform
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
-from .arguments import check_square, result_dtype, widened
+from .arguments import check_square, result_dtype, rounded, widened
 from .eigh import compose, decomposition, symmetric
 from .functions import daleckii_krein
 
@@ -52,9 +52,9 @@ def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:
         smooth = ((simpson * gap - rise).abs() <= noise) | (gap == 0)
     return torch.where(smooth, simpson, rise / gap.masked_fill(smooth, 1)).movedim(0, -2)
 
-# %% ../../nbs/spectral/05_any_function.ipynb #aab70321
+# %% ../../nbs/spectral/05_any_function.ipynb #af6ee373
 def _shape(matrix: Tensor, images: Tensor, vectors: Tensor, slopes: Tensor) -> list[Spec]:
-    dtype = check_square(matrix, images=images, vectors=vectors, slopes=slopes)
+    dtype = check_square(matrix=matrix, images=images, vectors=vectors, slopes=slopes)
     if images.shape != matrix.shape[:-1]:
         raise shape_error("images", str(tuple(matrix.shape[:-1])), images)
     for name, tensor in (("vectors", vectors), ("slopes", slopes)):
@@ -86,7 +86,7 @@ def _may_be_differentiated(values: Tensor) -> bool:
         return torch.is_grad_enabled()
     return values.requires_grad or in_transform() or in_forward_mode()
 
-# %% ../../nbs/spectral/05_any_function.ipynb #136aa65d
+# %% ../../nbs/spectral/05_any_function.ipynb #c5bfc0f6
 def _off_diagonal(K: Tensor) -> Tensor:
     return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
 
@@ -130,6 +130,5 @@ def matrix_function(matrix: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
         values, V = decomposition(M, 0, 0.0)
         images = f(values)
         if not _may_be_differentiated(values):
-            return compose(V, images).to(dtype)
-        result: Tensor = _compose(M, images, V, chord_slopes(f, values, images))
-    return result.to(dtype)
+            return rounded(compose(V, images), dtype)
+        return rounded(_compose(M, images, V, chord_slopes(f, values, images)), dtype)

@@ -6,7 +6,7 @@
 __all__ = ['symmetric', 'decompose', 'tolerance', 'inverse_gaps', 'slack_of', 'clamped', 'series_weights', 'compose',
            'decompose_backward', 'decompose_jvp', 'Eigenpairs', 'eigh', 'top_eigh']
 
-# %% ../../nbs/spectral/03_eigh.ipynb #3a7adb62
+# %% ../../nbs/spectral/03_eigh.ipynb #8892c11c
 import math
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from structops.spectral.arguments import (
     check_rank,
     check_square,
     result_dtype,
+    rounded,
     widened,
 )
 
@@ -113,9 +114,9 @@ def decompose_jvp(
     X = V.mT @ symmetric(d_M) @ V
     return X.diagonal(0, -2, -1).clone(), V @ (_weights(values, num_terms, slack) * X)
 
-# %% ../../nbs/spectral/03_eigh.ipynb #ad4dcddb
+# %% ../../nbs/spectral/03_eigh.ipynb #2bcc3de0
 def _shape(matrix: Tensor, num_terms: int, slack: float) -> list[Spec]:
-    dtype = check_square(matrix)
+    dtype = check_square(matrix=matrix)
     check_integer("num_terms", num_terms, least=0)
     return [(matrix.shape[:-1], dtype), (matrix.shape, dtype)]
 
@@ -138,7 +139,7 @@ decomposition = register(
     autocast="float32",
 )
 
-# %% ../../nbs/spectral/03_eigh.ipynb #65670ce3
+# %% ../../nbs/spectral/03_eigh.ipynb #89430e70
 class Eigenpairs(NamedTuple):
     """Eigenvalues, and their eigenvectors as columns."""
 
@@ -162,7 +163,7 @@ def eigh(matrix: Tensor, *, grad: str = "exact", num_terms: int = 20) -> Eigenpa
     check_choice("grad", grad, ("exact", "series"))
     num_terms = check_integer("num_terms", num_terms, least=1)
     values, V = decomposition(widened(matrix), num_terms * (grad == "series"), slack_of(matrix))
-    return Eigenpairs(values.to(dtype), V.to(dtype))
+    return Eigenpairs(rounded(values, dtype), rounded(V, dtype))
 
 
 def top_eigh(matrix: Tensor, k: int, *, grad: str = "exact", num_terms: int = 20) -> Eigenpairs:

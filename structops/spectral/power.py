@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['normalise', 'times', 'iterate', 'reject', 'outer_sum', 'iterate_backward', 'power_iteration_unstable']
 
-# %% ../../nbs/spectral/01_power.ipynb #37d584d7
+# %% ../../nbs/spectral/01_power.ipynb #057ffce0
 import torch
 from torch import Tensor
 
 from ..runtime.arguments import check_integer, shape_error
 from ..runtime.register import Operator, register
 from ..runtime.rules import Gradients, Spec
-from .arguments import LARGEST_HELD, check_square, result_dtype, widened
+from .arguments import LARGEST_HELD, check_square, result_dtype, rounded, widened
 
 # %% ../../nbs/spectral/01_power.ipynb #9deed6f6
 def normalise(u: Tensor, otherwise: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,10 +70,10 @@ def iterate_backward(
     d_M = outer_sum(torch.stack(h), torch.stack(before), M) if needs[0] else None
     return d_M, steps[0][1] * reject(g, steps[0][0]) if needs[1] else None
 
-# %% ../../nbs/spectral/01_power.ipynb #20df475b
+# %% ../../nbs/spectral/01_power.ipynb #4df660cd
 def power_shape(matrix: Tensor, vector: Tensor, num_iter: int, *_: bool) -> list[Spec]:
     """The shape function of both operators. Only the matrix may be broadcast."""
-    check_square(matrix, vector=vector)
+    check_square(matrix=matrix, vector=vector)
     pairs = zip(reversed(matrix.shape[:-2]), reversed(vector.shape[:-1]), strict=False)
     fits = vector.dim() >= matrix.dim() - 1 and all(a == 1 or a == b for a, b in pairs)
     if not fits or vector.shape[-1] != matrix.shape[-1]:
@@ -112,9 +112,9 @@ def broadcast_call(
         if v.shape[-1:] != (n,) or any(a != b and a != 1 and b != 1 for a, b in pairs):
             expected = f"(..., {n}) or (..., {n}, 1), to broadcast with {tuple(matrix.shape)}"
             raise shape_error("vector", expected, vector)
-        v = v.expand(torch.broadcast_shapes(v.shape, M.shape[:-1]))
+        v = torch.broadcast_tensors(v, M.detach()[..., 0])[0]
         M = M.expand(*v.shape, n) if n <= LARGEST_HELD else M
-    result: Tensor = operator(M, v, num_iter, *options).to(dtype)
+    result = rounded(operator(M, v, num_iter, *options), dtype)
     return result.unsqueeze(-1) if column else result
 
 # %% ../../nbs/spectral/01_power.ipynb #761b5854

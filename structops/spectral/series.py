@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['series', 'series_backward', 'series_jvp', 'power_iteration_once', 'power_iteration']
 
-# %% ../../nbs/spectral/02_series.ipynb #ffd99789
+# %% ../../nbs/spectral/02_series.ipynb #27af92fa
 import math
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..runtime.arguments import check_choice
 from ..runtime.register import register
 from ..runtime.rules import Gradients
-from .arguments import result_dtype
+from .arguments import result_dtype, rounded
 from structops.spectral.power import (
     broadcast_call,
     iterate,
@@ -59,7 +59,7 @@ def series_jvp(
     """The tangent whose transpose `series_backward` is."""
     return series(M, v, times(d_M, v), num_iter)
 
-# %% ../../nbs/spectral/02_series.ipynb #b687746e
+# %% ../../nbs/spectral/02_series.ipynb #1b44320f
 _at_the_result = register(
     "power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
     family="spectral",
@@ -101,8 +101,7 @@ def power_iteration(
         result_dtype(matrix=matrix)
         dtype = torch.promote_types(matrix.dtype, torch.float32)
         i = torch.arange(1, matrix.shape[-1] + 1, device=matrix.device, dtype=dtype)
-        start = 1.5 + (i * i).cos()
-        vector = (start / torch.linalg.vector_norm(start)).to(matrix.dtype)
+        vector = rounded(1.5 + (i * i).cos(), matrix.dtype).expand(matrix.shape[:-1])
     if grad == "series":
         return broadcast_call(_at_the_result, matrix, vector, num_iter, True)
     return broadcast_call(unrolled, matrix, vector, num_iter)

@@ -1,44 +1,52 @@
 """Clear errors, the same on both back ends, and no way around them."""
 
+import inspect
+
 import pytest
 import torch
-from support import each_row, positions, sample, substitute
+from support import each_row, positions, private_calls, sample, substitute
 
 import structops
 from structops.runtime.loader import find_kernel
 from structops.tools.check import map_tensors
 from structops.tools.rows import BadCall, Source
 
-
-def names_of(row):
-    return [a.name for a in getattr(torch.ops.structops, row.name).default._schema.arguments]
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
 
-def bad_tensors(row):
-    args, names = sample(row, torch.float32), names_of(row)
-    yield from row.bad_calls(Source())
+def spoiled_tensors(args, names, device):
     for i in positions(args):
         # Where two tensors differ either may be blamed, and the message names both.
         changes = [(args[i].double(), TypeError), (args[i].to("meta"), ValueError)]
-        changes += [(args[i].cpu(), ValueError)] * (row.device != "cpu")
-        for value, error in changes:
+        changes += [(args[i].cpu(), ValueError)] * (device != "cpu")
+        for value, error in changes if len(positions(args)) > 1 else []:
             yield BadCall(substitute(args, {i: value}), error, f".*{names[i]}")
-        for value in (args[i].long(), args[i].to_sparse(), args[i].to(torch.float8_e5m2)):
+        nested = torch.nested.nested_tensor([args[i].flatten()] * 2)
+        for value in (args[i].long(), args[i].to_sparse(), args[i].to(torch.float8_e5m2), nested):
             yield BadCall(substitute(args, {i: value}), TypeError, names[i])
 
 
-def bad_types(row):
-    args = sample(row, torch.float32)
-    for i, name in enumerate(names_of(row)):
-        wrong = [[1.0], "yes", 2.5] + [None] * isinstance(args[i], (torch.Tensor, bool))
-        yield from (BadCall(substitute(args, {i: value}), TypeError, name) for value in wrong)
+def bad_calls(row):
+    args, parameters = sample(row, torch.float32), inspect.signature(row.function).parameters
+    yield from row.bad_calls(Source())
+    yield from spoiled_tensors(args, list(parameters), row.device)
+    for i, (arg, parameter) in enumerate(zip(args, parameters.values(), strict=False)):
+        required = isinstance(arg, (torch.Tensor, bool)) and parameter.default is not None
+        for value in [[1.0], "yes"] + [2.5] * (not isinstance(arg, float)) + [None] * required:
+            yield BadCall(substitute(args, {i: value}), TypeError, parameter.name)
+
+
+def kernel_of(row, operator):
+    """The binding's own entry, if it has one."""
+    name = operator.name().removeprefix("structops::")
+    return find_kernel(row.family, name, row.device) if name in row.kernels else None
 
 
 @each_row
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_errors_name_the_argument_and_are_the_same_on_both_paths(row, requires_grad):
     row.function(*sample(row))  # so that a loaded kernel gets the first look
-    for args, error, culprit in [*bad_tensors(row), *bad_types(row)]:
+    for args, error, culprit in bad_calls(row):
         args = map_tensors(lambda x: x.detach().requires_grad_(requires_grad), args)
         messages = set()
         for name in ("native", "torch"):
@@ -55,29 +63,32 @@ def test_errors_name_the_argument_and_are_the_same_on_both_paths(row, requires_g
 def test_the_private_operators_refuse_bad_input_too(row, each_backend):
     if row.variant:
         pytest.skip("a variant calls the operator of its first row")
-    kernel = find_kernel(row.family, row.name, row.device)
-    for args, error, _ in bad_tensors(row):
-        with pytest.raises(error):
-            getattr(torch.ops.structops, row.name)(*args)
-        with pytest.raises(RuntimeError):
-            kernel(*args)
+    for operator, args, _ in private_calls(row, sample(row, torch.float32)).forward:
+        names = [argument.name for argument in operator._schema.arguments]
+        calls = list(spoiled_tensors(args, names, row.device))
+        if row.structured:  # its arguments are not those of the public function
+            for i in positions(args):
+                calls.append((substitute(args, {i: args[i][..., 1:]}), ValueError, names[i]))
+        else:
+            calls += row.bad_calls(Source())
+        for bad, error, _ in calls:
+            with pytest.raises(error):
+                operator(*bad)
+            if kernel := kernel_of(row, operator):
+                with pytest.raises(RuntimeError):
+                    kernel(*bad)
 
 
 @each_row
 def test_the_private_backward_refuses_a_gradient_that_does_not_fit(row, each_backend):
-    if row.variant or "Gradients" in row.exceptions:
+    if row.variant or not row.has_backward:
         pytest.skip("it has no backward operator of its own")
-    args = sample(row)
-    with structops.backend("native"):
-        y = row.function(*args)
-    vjp = getattr(torch.ops.structops, f"{row.name}_vjp").default
-    kernel = find_kernel(row.family, f"{row.name}_vjp", row.device)
-    saved = [y] * any(a.name == "output0" for a in vjp._schema.arguments)
+    vjp, (y, *rest, recorded), _ = private_calls(row, sample(row)).backward[-1]
     for grad in (y[..., :-1], y[:1], y.float(), y.flatten()):
         with pytest.raises(ValueError, match="grad"):
-            vjp(grad, *args, *saved, 3, None)
+            vjp(grad, *rest, recorded)
         with pytest.raises(RuntimeError):
-            kernel(grad, *args, *saved, 3)
+            kernel_of(row, vjp)(grad, *rest)
 
 
 @each_row

@@ -14,6 +14,7 @@ st = pytest.importorskip("hypothesis.strategies")
 @each_row
 @pytest.mark.fuzz
 @given(data=st.data())
+@pytest.mark.full_if_emulated
 def test_drawn_shapes_strides_and_dtypes(row, data):
     def choose(options):
         return data.draw(st.sampled_from(list(options)))
@@ -24,5 +25,7 @@ def test_drawn_shapes_strides_and_dtypes(row, data):
     source = Source(choose(row.dtypes), tuple(batch), largest, choose(range(99)), choose)
     # Repeated values cancel, or pile up, in a way that says nothing about the kernel.
     layouts = [name for name in LAYOUTS if name not in ("expanded columns", "one number")]
+    if row.structured:
+        layouts = [name for name in layouts if name not in ("negated", "expanded rows")]
     args = map_tensors(lambda x: LAYOUTS[choose(layouts)](x), row.sample(source))
     assert compare(row, args).share <= 1

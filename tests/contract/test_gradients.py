@@ -2,9 +2,17 @@
 
 import pytest
 import torch
-from support import assert_agree, each_row, each_row_in, of_tensors, positions, sample, substitute
+from support import (
+    PrivateCalls,
+    assert_agree,
+    each_row,
+    each_row_in,
+    of_tensors,
+    positions,
+    sample,
+    substitute,
+)
 from torch.autograd import gradcheck, gradgradcheck
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from structops.runtime.rules import as_tuple
@@ -17,7 +25,10 @@ def leaves(row, dtype):
 
 
 @each_row_in(torch.float64, torch.complex128)
+@pytest.mark.full_if_emulated
 def test_gradcheck(row, dtype, each_backend):
+    if row.approximate:
+        pytest.skip("its gradient and tangent are checked against their definition, the oracle")
     # Every entry of the kernel's Jacobian; random directions for the rest, which share their code.
     assert gradcheck(*leaves(row, dtype), fast_mode=each_backend == "torch")
     options = {"check_batched_grad": True, "check_forward_ad": True, "fast_mode": True}
@@ -25,36 +36,29 @@ def test_gradcheck(row, dtype, each_backend):
 
 
 @each_row_in(torch.float64, torch.complex128)
+@pytest.mark.full_if_emulated
 def test_gradgradcheck(row, dtype, each_backend):
+    if row.approximate:
+        pytest.skip("it is no derivative of the result, which its own derivative goes through")
     options = {"check_fwd_over_rev": True, "check_batched_grad": True, "fast_mode": True}
     assert gradgradcheck(*leaves(row, dtype), **options)
 
 
-class BackwardResults(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function.name().endswith("_vjp"):
-            self.seen.append([grad is not None for grad in result])
-        return result
-
-
 @each_row_in(torch.float64, torch.complex128)
 @pytest.mark.parametrize("largest", [4, 512])
+@pytest.mark.full_if_emulated
 def test_each_gradient_alone_is_right_and_the_only_one_computed(row, dtype, largest, each_backend):
     args = sample(row, dtype, batch=(19,), largest=largest)
     expected, grads = differentiate(row.function, args)
     for k, i in enumerate(positions(args)):
         leaf = args[i].clone().requires_grad_()
         outputs = as_tuple(row.function(*substitute(args, {i: leaf})))
-        with BackwardResults() as results:
+        with PrivateCalls() as calls:
             found = torch.autograd.grad(outputs, leaf, grads, materialize_grads=True)
         assert_agree(found, expected[len(grads) + k])
-        if "Gradients" not in row.exceptions:
-            assert results.seen == [[j == i for j in positions(args)]]
+        if row.has_backward:
+            results = as_tuple(calls.backward[-1][2])
+            assert [j for j, grad in enumerate(results) if grad is not None] == [k]
 
 
 @each_row

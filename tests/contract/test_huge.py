@@ -28,7 +28,7 @@ def test_offsets_past_2_to_the_31(row):
 
     batched = [i for i in positions(small) if dims[i] is not None]
     args = substitute(small, {i: repeated(small[i], dims[i]).contiguous() for i in batched})
-    if "Gradients" in row.exceptions:
+    if not row.has_backward:
         found, result_dims = as_tuple(row.function(*args)), row.output_batch_dims
     else:
         grads = list(map(repeated, small_grads, row.output_batch_dims))

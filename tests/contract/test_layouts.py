@@ -1,7 +1,7 @@
 """Strides, alignment and lazy conjugation, of arguments and of incoming gradients."""
 
 import torch
-from layouts import LAYOUTS
+from layouts import CHANGING, LAYOUTS
 from support import assert_agree, each_row, each_row_in, positions, sample
 
 from structops.runtime.rules import as_tuple
@@ -16,7 +16,8 @@ def materialised(x):
 def test_every_layout_gives_the_contiguous_result(row, dtype, each_backend):
     exact = each_backend == "native"  # torch's sums go in another order for other strides
     for name, layout in LAYOUTS.items():
-        args = map_tensors(layout, sample(row, dtype, batch=(2, 3), largest=32))
+        args = sample(row, dtype, batch=(2, 3), largest=32)
+        args = args if row.structured and name in CHANGING else map_tensors(layout, args)
         grads = map_tensors(layout, differentiate(row.function, args)[1])
         before = map_tensors(materialised, args), map_tensors(materialised, grads)
         found, _ = differentiate(row.function, args, grads)

@@ -54,7 +54,8 @@ def test_reset_parameters_sets_them_all_anew_and_follows_the_seed(row):
         not row.random
     }
     torch.manual_seed(0)
-    trained(module).reset_parameters()
+    trained(module)(input_for(row))
+    module.reset_parameters()
     assert all(first[name].equal(value) for name, value in module.state_dict().items())
 
 
@@ -111,6 +112,8 @@ def test_compile_export_and_per_sample_gradients(row):
 
     assert_agree(gradients(compiled, x), gradients(module, x), 1e-6)
     assert_agree(torch.export.export(module, (x,)).module()(x), module(x), 0)
+
+    module.eval()  # or samples would share their statistics
 
     def loss(parameters, x):
         return torch.func.functional_call(module, parameters, (x,)).abs().sum()

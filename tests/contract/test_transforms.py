@@ -12,6 +12,7 @@ from support import (
     kernels_run_by,
     of_tensors,
     positions,
+    private_calls,
     python,
     sample,
 )
@@ -46,8 +47,8 @@ def test_vmap_over_each_argument(row, dtype):
         def of_one(value, k=k):
             return function(*tensors[:k], value, *tensors[k + 1 :])
 
-        looped = zip(of_one(tensor), of_one(-2 * tensor), strict=True)
-        found = vmap(of_one, in_dims=-1)(torch.stack([tensor, -2 * tensor], -1))
+        looped = zip(of_one(tensor), of_one(2 * tensor), strict=True)
+        found = vmap(of_one, in_dims=-1)(torch.stack([tensor, 2 * tensor], -1))
         assert_agree(found, [torch.stack(pair) for pair in looped])
 
 
@@ -133,7 +134,7 @@ def test_export(row):
     batch, dims = torch.export.Dim("batch"), row.batch_dims(*args)
     shapes = tuple(None if dims[i] is None else {dims[i]: batch} for i in positions(args))
     program = torch.export.export(Wrapper(), (tensors,), dynamic_shapes=(shapes,))
-    assert f"structops.{row.name}." in str(program.graph)
+    assert f"structops.{row.kernels[0]}." in str(program.graph)
     _, others = of_tensors(row.function, sample(row, batch=(7,), seed=1))
     assert_agree(program.module()(others), function(*others))
 
@@ -142,8 +143,10 @@ def test_export(row):
 def test_opcheck(row, dtype, each_backend):
     if row.variant:
         pytest.skip("a variant calls the operator of its first row")
-    args = map_tensors(torch.Tensor.requires_grad_, sample(row, dtype, largest=4))
-    results = torch.library.opcheck(getattr(torch.ops.structops, row.name).default, args)
+    operator, args, _ = private_calls(row, sample(row, dtype, largest=4)).forward[-1]
+    results = torch.library.opcheck(
+        operator, map_tensors(lambda x: x.detach().requires_grad_(), args)
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 

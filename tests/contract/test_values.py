@@ -30,7 +30,7 @@ def test_both_paths_agree_with_the_dense_oracle(row, dtype, each_backend):
 @each_row_in()
 def test_the_kernel_runs_when_asked_and_only_then(row, dtype):
     args = sample(row, dtype)
-    expected = [row.name] if "Gradients" in row.exceptions else [row.name, f"{row.name}_vjp"]
+    expected = list(row.kernels)
     for name, kernels in [("native", expected), ("auto", expected), ("torch", [])]:
         with structops.backend(name):
             assert kernels_run_by(lambda: differentiate(row.function, args)) == kernels
@@ -45,8 +45,11 @@ def test_batch_shapes(row, batch, each_backend):
 
 
 @each_row
+@pytest.mark.full_if_emulated
 def test_float32_gradients_stay_accurate_over_a_large_batch(row):
     args = sample(row, torch.float32, batch=(100_000,), largest=4)
+    if None not in [row.batch_dims(*args)[i] for i in positions(args)] and row.structured:
+        pytest.skip("no gradient is summed over the batch")
     assert compare(row, args).share <= 1
 
 

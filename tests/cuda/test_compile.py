@@ -26,7 +26,8 @@ import torch
 from structops.tools.table import rows_of
 torch.ops.load_library({str(build(CudaTarget(family, architecture)))!r})
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-print(all(has_kernel(f"structops_cuda::{{row.name}}", "CUDA") for row in rows_of({family!r})))
+names = [name for row in rows_of({family!r}) for name in row.kernels]
+print(all(has_kernel(f"structops_cuda::{{name}}", "CUDA") for name in names))
 """
     assert python("-c", code).stdout == "True\n"
 

@@ -13,12 +13,17 @@ from structops.tools.check import compare
 
 BARRIER = "__syncthreads();"
 ROOT = CudaTarget("butterfly", "emulated").root
-# A row whose kernels pass every barrier of the family's files.
-TRIALS = {"butterfly": "butterfly_multiply_tied", "piecewise": "learned_nonlin"}
+# A row and a batch size at which kernels pass every barrier of the family's files.
+TRIALS = {
+    "butterfly": ("butterfly_multiply_tied", 9),
+    "piecewise": ("learned_nonlin", 99),
+    "spectral": ("inv_sqrtm", 9),
+}
+USERS = {"common/exchange.cuh": "butterfly", "common/team.cuh": "spectral"}
 BARRIERS = [
-    (path.relative_to(ROOT).as_posix(), occurrence)
-    for path in sorted(ROOT.glob("*/*.cu*"))
-    for occurrence in range(path.read_text().count(BARRIER))
+    pytest.param(file, occurrence, marks=[pytest.mark.full] * (file != "common/exchange.cuh"))
+    for file in sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("*/*.cu*"))
+    for occurrence in range((ROOT / file).read_text().count(BARRIER))
 ]
 
 
@@ -33,14 +38,9 @@ def planted(tmp_path, file, old, new, occurrence=0):
 
 
 def passes(root=None, family="butterfly", **settings):
-    row = ROWS[TRIALS[family]]
+    title, batch = TRIALS[family]
     with emulated(family, root, most_blocks=2, **settings):
-        return (
-            compare(
-                row, sample(row, batch=(9 if family == "butterfly" else 99,), largest=1024)
-            ).share
-            <= 1
-        )
+        return compare(ROWS[title], sample(ROWS[title], batch=(batch,), largest=1024)).share <= 1
 
 
 @pytest.mark.parametrize("family", families())
@@ -51,7 +51,7 @@ def test_the_sources_as_they_are_pass(family):
 @pytest.mark.parametrize(("file", "occurrence"), BARRIERS)
 def test_each_barrier_is_missed(file, occurrence, tmp_path):
     root, folder = planted(tmp_path, file, BARRIER, ";", occurrence), file.partition("/")[0]
-    trial = partial(passes, root, "butterfly" if folder == "common" else folder)
+    trial = partial(passes, root, USERS[file] if folder == "common" else folder)
     for order in (False, True):
         with pytest.raises(RuntimeError, match="data race in shared memory"):
             trial(reversed=order)

@@ -17,7 +17,11 @@ WIDTHS = {
 
 
 # The instruction that does a family's work, its scalar twin, and how often it must appear.
-NEON_WORK = {"butterfly": ("fmla", "fmadd", 100), "piecewise": ("fdiv", "fdiv", 20)}
+NEON_WORK = {
+    "butterfly": ("fmla", "fmadd", 100),
+    "piecewise": ("fdiv", "fdiv", 20),
+    "spectral": ("fmla", "fmadd", 100),
+}
 WIDE = "-m", "fuzz", "-k", "not emulated"
 
 

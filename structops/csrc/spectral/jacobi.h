@@ -46,14 +46,14 @@ struct Jacobi {
   // the identity, exactly.
   template <class N>
   STRUCTOPS_TEAM static Turn<N> annihilate(N& pp, N& pq, N& qq) {
-    const auto turns = matters(pp, pq, qq);
-    const N gap = turns ? qq - pp : N{} + 1, off = turns ? pq : N{};
-    const N rise = gap < 0 ? -2 * off : 2 * off;
-    const N run = magnitude(gap) + root(gap * gap + rise * rise);
-    const N length = root(run * run + rise * rise), shift = rise / run * off;
-    const N first = pp - shift, second = qq + shift;
-    pp = second, qq = first, pq -= off;
-    return {rise / length, rise / (run + length)};
+    const N gap = qq - pp, twice = pq + pq, rise = gap < 0 ? -twice : twice;
+    const N square = gap * gap + twice * twice, radius = root(square);
+    const N run = magnitude(gap) + radius;
+    const N length = root(radius * (2 * magnitude(gap)) + 2 * square);  // of (run, rise)
+    const auto turns = matters(pp, pq, qq);  // asked last, so that the roots need not wait for it
+    const N shift = turns ? rise / run * pq : N{}, first = pp - shift, second = qq + shift;
+    pp = second, qq = first, pq = turns ? N{} : pq;
+    return {turns ? rise / length : N{}, turns ? rise / (run + length) : N{}};
   }
 
   // The index that `rounds` rounds have brought to place j. Each travels a loop of 2n steps, to the

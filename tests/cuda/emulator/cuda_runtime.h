@@ -42,6 +42,7 @@ namespace emulator {
 
 // These are compiled apart from the kernels, out of the race detector's sight.
 void barrier();
+bool barrier_or(bool found);
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int lanes);
 void atomic_add(float* total, float value);
 void atomic_add(double* total, double value);
@@ -55,6 +56,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 inline void __syncthreads() { emulator::barrier(); }
+inline int __syncthreads_or(int found) { return emulator::barrier_or(found); }
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int lanes) {

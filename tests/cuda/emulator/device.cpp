@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "state.h"
 
@@ -62,6 +63,7 @@ std::map<const void*, size_t> allowed_shared;
 void (*kernel_body)(const void*);
 const void* kernel_context;
 std::string failure;
+bool votes, voted;  // at the next barrier, and at the last
 thread_local std::string last_error;
 
 void pause(Stop stop) {
@@ -120,6 +122,7 @@ Stop run_block(unsigned block) {
   std::memset(structops::shared_memory, 0xff, running.shared_bytes);  // NaN in every format
   for (unsigned thread = 0; thread < blockDim.x; ++thread) fibres[thread].shuffles = 0;
   for (running.barriers = 0;; ++running.barriers) {
+    voted = std::exchange(votes, false);
     const Stop stop = all_alike(blockDim.x / kWarp, "warps", run_warp);
     if (stop != Stop::kBarrier) return stop;
   }
@@ -150,6 +153,12 @@ void fail(const std::string& message) {
 }
 
 void barrier() { pause(Stop::kBarrier); }
+
+bool barrier_or(bool found) {
+  votes |= found;
+  barrier();
+  return voted;
+}
 
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int lanes) {
   if (mask != 0xffffffff || lanes <= 0 || lanes >= int{kWarp}) fail("unsupported shuffle");
