@@ -20,21 +20,22 @@ from .arguments import check_square, result_dtype, rounded, widened
 from .eigh import compose, decomposition, symmetric
 from .functions import daleckii_krein
 
-# %% ../../nbs/spectral/05_any_function.ipynb #82847118
+# %% ../../nbs/spectral/05_any_function.ipynb #101bc6ff
 Elementwise = Callable[[Tensor], Tensor]
 
 
 def derivative(f: Elementwise, x: Tensor) -> Tensor:
     """f′(x), itself differentiable."""
-    if in_transform() or torch.compiler.is_compiling():
-        found: Tensor = torch.func.grad(lambda x: f(x).sum())(x)
+    ones = torch.ones_like(x)
+    if in_transform() or torch.compiler.is_dynamo_compiling():
+        found: Tensor = torch.func.vjp(f, x)[1](ones)[0]
         return found
-    with torch.enable_grad():  # torch.func would refuse to run inside a checkpoint
+    with torch.enable_grad():  # torch.func works neither in a checkpoint nor under torch.export
         x = x if x.requires_grad else x.clone().requires_grad_()
-        total = f(x).sum()
-    if not total.requires_grad:
-        return torch.zeros_like(x)
-    return torch.autograd.grad(total, x, create_graph=True, materialize_grads=True)[0]
+        y = f(x)
+    if not y.requires_grad:
+        return 0 * ones
+    return torch.autograd.grad(y, x, ones, create_graph=True, materialize_grads=True)[0]
 
 
 def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:

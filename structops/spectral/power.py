@@ -14,7 +14,7 @@ from ..runtime.register import Operator, register
 from ..runtime.rules import Gradients, Spec
 from .arguments import LARGEST_HELD, check_square, result_dtype, rounded, widened
 
-# %% ../../nbs/spectral/01_power.ipynb #9deed6f6
+# %% ../../nbs/spectral/01_power.ipynb #2afb2e69
 def normalise(u: Tensor, otherwise: Tensor) -> tuple[Tensor, Tensor]:
     """u / ‖u‖ and 1 / ‖u‖; or, where u is zero, `otherwise` and 0."""
     peak = u.detach().abs().amax(-1, keepdim=True)  # it cancels, so it needs no gradient
@@ -34,12 +34,12 @@ def iterate(M: Tensor, v: Tensor, num_iter: int) -> Tensor:
     """The derivation of `power_iteration`."""
     if num_iter == 0:
         return v.clone()
-    v, _ = normalise(v, v)
+    v, _ = normalise(v, v.detach())
     for _ in range(num_iter):
         v, _ = normalise(times(M, v), v)
     return v
 
-# %% ../../nbs/spectral/01_power.ipynb #1ac31325
+# %% ../../nbs/spectral/01_power.ipynb #70b23de9
 def reject(g: Tensor, v: Tensor) -> Tensor:
     """(I − v vᵀ) g."""
     return g - v * (v * g).sum(-1, keepdim=True)
@@ -60,7 +60,7 @@ def iterate_backward(
     """The gradients of `iterate` for `M` and for `vector`."""
     if num_iter == 0:
         return torch.zeros_like(M), g.clone()
-    steps, h = [normalise(vector, vector)], []
+    steps, h = [normalise(vector, vector.detach())], []
     for _ in range(num_iter):
         steps.append(normalise(times(M, steps[-1][0]), steps[-1][0]))
     for v, r in reversed(steps[1:]):
@@ -70,7 +70,7 @@ def iterate_backward(
     d_M = outer_sum(torch.stack(h), torch.stack(before), M) if needs[0] else None
     return d_M, steps[0][1] * reject(g, steps[0][0]) if needs[1] else None
 
-# %% ../../nbs/spectral/01_power.ipynb #4df660cd
+# %% ../../nbs/spectral/01_power.ipynb #48770cd2
 def power_shape(matrix: Tensor, vector: Tensor, num_iter: int, *_: bool) -> list[Spec]:
     """The shape function of both operators. Only the matrix may be broadcast."""
     check_square(matrix=matrix, vector=vector)
@@ -105,11 +105,12 @@ def broadcast_call(
     dtype = result_dtype(matrix=matrix, vector=vector)
     num_iter, n = check_integer("num_iter", num_iter, least=0), matrix.shape[-1]
     # With n = 1 both forms end in (1, 1), and the number of dimensions tells them apart.
-    column = vector.shape[-2:] == (n, 1) and (n > 1 or vector.dim() >= matrix.dim())
+    column = vector.dim() > 1 and vector.shape[-1] == 1 and vector.shape[-2] == n
+    column = column and (n > 1 or vector.dim() >= matrix.dim())
     M, v = widened(matrix), widened(vector.squeeze(-1) if column else vector)
-    if v.shape != M.shape[:-1]:
+    if v.dim() != M.dim() - 1 or v.shape != M.shape[:-1]:
         pairs = zip(reversed(M.shape[:-2]), reversed(v.shape[:-1]), strict=False)
-        if v.shape[-1:] != (n,) or any(a != b and a != 1 and b != 1 for a, b in pairs):
+        if v.shape[-1:] != (n,) or any(a != 1 and b != 1 and a != b for a, b in pairs):
             expected = f"(..., {n}) or (..., {n}, 1), to broadcast with {tuple(matrix.shape)}"
             raise shape_error("vector", expected, vector)
         v = torch.broadcast_tensors(v, M.detach()[..., 0])[0]

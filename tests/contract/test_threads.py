@@ -45,10 +45,12 @@ from structops.tools.check import differentiate
 from structops.tools.rows import Source
 from structops.tools.table import OPERATORS
 
-def run(index, batch=64, largest=1024):
-    row = OPERATORS[index]
+def draw(index, batch=64, largest=1024):
     source = Source(torch.float64, (batch,), largest, choose=lambda options: options[-1])
-    return differentiate(row.function, row.sample(source))[0][-1]
+    return OPERATORS[index].function, OPERATORS[index].sample(source)
+
+def run(index):
+    return differentiate(*draw(index))[0][-1]
 """
 
 
@@ -56,10 +58,13 @@ def run(index, batch=64, largest=1024):
 def test_threads_start_only_when_allowed_and_worthwhile():
     code = f"""{PRELUDE}
 def started(threads, **sizes):
+    torch.set_num_threads(1)
+    # torch's own products, which `matrix_function` calls, start threads at any size.
+    calls = [draw(i, **sizes) for i, row in enumerate(OPERATORS) if row.name != "matrix_function"]
     torch.set_num_threads(threads)
     before = len(os.listdir("/proc/self/task"))
-    for index in range(len(OPERATORS)):
-        run(index, **sizes)
+    for call in calls:
+        differentiate(*call)
     return len(os.listdir("/proc/self/task")) - before
 
 print(started(1), started(3, batch=2, largest=16), started(3))

@@ -77,11 +77,13 @@ def test_jacrev(row):
 def check_compiled(row, dtype, compiler):
     counter = CompileCounterWithBackend(compiler)
     compiled = torch.compile(row.function, fullgraph=True, backend=counter, dynamic=True)
+    counts = set()  # a float argument makes the first compilation start over
     for batch in (13, 19):  # unlike any other size, which the compiler would tie it to
         args = sample(row, dtype, batch=(batch,))
         expected, grads = differentiate(row.function, args)
         assert_agree(differentiate(compiled, args, grads)[0], expected, 8 * torch.finfo(dtype).eps)
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert counts in ({1}, {2})
     eager = kernels_run_by(lambda: differentiate(row.function, args))
     assert kernels_run_by(lambda: differentiate(compiled, args)) == eager
 

@@ -1,0 +1,166 @@
+"""eigh on hard spectra, and its two gradients where they differ from torch's."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from spectra import gradient, randn, with_spectrum
+from support import assert_agree
+from torch.testing import assert_close
+
+from structops import eigenprojector, eigh, top_eigh
+
+
+def hard_matrices(n):
+    X, i = randn(3, n, 2 * n), torch.arange(n, dtype=torch.float64)
+    full, grades = X @ X.mT, 10 ** (-6 * i / n)
+    dead, ones = full * (i % 3 > 0) * (i % 3 > 0)[:, None], torch.ones(n, n, dtype=torch.float64)
+    neighbours = ones.triu(1).tril(1) + ones.tril(-1).triu(-1)
+    return {
+        "indefinite": X[..., :n] + X[..., :n].mT,
+        "graded": torch.cat([g[:, None] * g * full for g in (grades, grades.flip(0))]),
+        "graded spectrum": with_spectrum(grades.tolist(), (3,))[0],
+        "low rank": torch.cat([X[..., :k] @ X[..., :k].mT for k in (1, n // 2)]),
+        "dead channels": dead,
+        "clusters": with_spectrum((i % 2).tolist(), (3,))[0],
+        "Hilbert": 1 / (1 + i + i[:, None])[None],
+        "Wilkinson": (neighbours + (i - n // 2).abs().diag())[None],
+        "zero diagonal": torch.stack([neighbours, ones - torch.eye(n)]),
+    }
+
+
+def worst_errors(M, values, V):
+    M, values, V = M.double(), values.double(), V.double()
+    size = M.abs().amax((1, 2), keepdim=True)
+    residual = ((M @ V - V * values[:, None]) / size).norm(dim=(1, 2)) / (M / size).norm(dim=(1, 2))
+    return residual.max(), (V.mT @ V - torch.eye(M.shape[-1], device=M.device)).abs().max()
+
+
+@pytest.mark.fuzz
+@pytest.mark.full_if_emulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("n", [2, 3, 4, 9, 16, 21, 32])
+def test_it_is_as_accurate_as_lapack(n, dtype, device):
+    for name, M in hard_matrices(n).items():
+        M = M.to(dtype)
+        values, V = eigh(M.to(device))
+        ours, theirs = (
+            worst_errors(M, values.cpu(), V.cpu()),
+            worst_errors(M, *torch.linalg.eigh(M)),
+        )
+        for found, yardstick in zip(ours, theirs, strict=True):
+            assert found <= 2 * yardstick + 4 * torch.finfo(dtype).eps, name
+        assert (values.diff() >= 0).all() and (V.amax(1) >= -V.amin(1)).all(), name
+
+
+def test_the_kernel_gets_a_graded_matrixs_small_eigenvalues_to_full_precision():
+    X, grades = (
+        randn(9, 12, 48),
+        torch.logspace(0, -11, 12, dtype=torch.float64)[torch.arange(12) * 5 % 12],
+    )
+    M = (grades[:, None] * grades * (X @ X.mT)).float()
+    M = M.triu() + M.triu(1).mT
+    exact = 2 * torch.linalg.cholesky(M.double()).diagonal(0, 1, 2).log().sum(1)
+    assert_close(eigh(M).eigenvalues.double().log().sum(1), exact, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-36, 1e-20, 1e20, 1e37])
+def test_any_scale_works_in_float32(scale, device):
+    M = with_spectrum([-2, 1, 2, 3, 4], (3,), device)[0].float()
+    (values, V), found = eigh(M), eigh(M * scale)
+    assert_agree([found[0] / scale, found[1]], [values, V], 2e-6)
+
+
+def test_a_matrixs_bits_do_not_depend_on_its_neighbours(device):
+    ties = torch.tensor([2.0, 1, 1, 2, 1], device=device).diag()
+    mixed = torch.cat([ties[None], 0 * ties[None], randn(9, 5, 5, device=device).float()])
+    together = eigh(mixed)
+    for i in range(4):
+        assert_agree(eigh(mixed[i]), [result[i] for result in together], 0)
+
+
+@pytest.mark.parametrize("n", [3, 33])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_matrix_that_is_not_finite_is_all_nan_and_spoils_no_other(n, value, device):
+    M = randn(3, n, n, device=device)
+    clean = eigh(M)
+    M[1, 0, -1] = value
+    d_M = gradient(lambda M: eigh(M)[1], M, torch.ones_like(M))
+    for found in (*eigh(M), d_M):
+        assert found[1].isnan().all() and found[::2].isfinite().all()
+    assert_agree([result[::2] for result in eigh(M)], [result[::2] for result in clean])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_exact_gradient_of_a_whole_clusters_projector_is_right(dtype, device):
+    M = with_spectrum([0, 0, 0, 1, 2, 2, 2], (5,), device)[0].to(dtype)
+    G = randn(5, 7, 7, device=device).to(dtype)
+
+    def projector(M):
+        U = top_eigh(M, 3).eigenvectors
+        return U @ U.mT
+
+    found, expected = gradient(projector, M, G), gradient(partial(eigenprojector, k=3), M, G)
+    assert_agree(found, expected, 50 * torch.finfo(dtype).eps)
+    assert found.equal(found.mT)
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.8, False), (1.2, True)])
+def test_the_tolerance_is_the_stated_one(share, kept, device):
+    gap = share * 8 * math.log2(2 * 4) * torch.finfo().eps * 4
+    M = torch.tensor([-4, 0, gap, 1], device=device).diag()
+    found = gradient(lambda M: eigh(M)[1][1, 2], M, None)
+    assert_close(found[1, 2].item(), 0.5 / gap * kept)
+
+
+@pytest.mark.parametrize("terms", [1, 2, 7, 20, 1000])
+def test_the_series_weights(terms, device):
+    values = [0, 0, 0.5, 1.9, 2, 2]
+    M = torch.tensor(values, dtype=torch.float64, device=device).diag()
+    G, expected = randn(6, 6, device=device), torch.zeros_like(M)
+    V = eigh(M).eigenvectors
+    X = V.T @ G
+    for j in range(2, 6):
+        for i in range(j):
+            weight = sum((values[i] / values[j]) ** k for k in range(terms)) / values[j]
+            expected[i, j] = expected[j, i] = weight * (X[i, j] - X[j, i]) / 2
+    found = gradient(lambda M: eigh(M, grad="series", num_terms=terms)[1], M, G)
+    assert_agree(found, V @ expected @ V.T)
+
+
+def test_the_series_is_bounded_on_singular_matrices_and_nan_on_indefinite_ones(device):
+    X = randn(3, 8, 2, device=device).float()
+    M = X @ X.mT
+    M[1], M[2] = 0, M[2] - torch.eye(8, device=device)
+    G = torch.ones_like(M)
+    found = gradient(lambda M: eigh(M, grad="series")[1], M, G)
+    assert found[0].norm() <= 20 * G[0].norm() / eigh(M[0])[0][-2]
+    assert not found[1].any() and found[2].isnan().all()
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_one_result_alone_has_the_gradient_of_both_with_a_zero(used, device):
+    M = randn(3, 5, 5, device=device).requires_grad_()
+    grads = [randn(*y.shape, device=device) * (i == used) for i, y in enumerate(eigh(M))]
+    assert_agree(
+        gradient(lambda M: eigh(M)[used], M, grads[used]), torch.autograd.grad(eigh(M), M, grads)
+    )
+
+
+def test_the_gradient_of_one_result_compiles(each_backend):
+    M, g = randn(3, 5, 5), randn(3, 5)
+    compiled = torch.compile(lambda M: eigh(M).eigenvalues, fullgraph=True, backend="aot_eager")
+    assert_agree(gradient(compiled, M, g), gradient(lambda M: eigh(M)[0], M, g))
+
+
+@pytest.mark.parametrize("function", [eigh, partial(top_eigh, k=1)], ids=["eigh", "top_eigh"])
+def test_bad_options(function):
+    for name, value, error in [
+        ("grad", "unrolled", ValueError),
+        ("grad", None, TypeError),
+        ("num_terms", 0, ValueError),
+        ("num_terms", 2.0, TypeError),
+    ]:
+        with pytest.raises(error, match=f"^{name} must .* got "):
+            function(torch.eye(2), **{name: value})

@@ -1,0 +1,67 @@
+"""Every size and batch at which the kernels change their way of working."""
+
+from functools import partial
+
+import pytest
+import torch
+from emulation import emulated
+from spectra import randn, with_spectrum
+from support import assert_agree, needs_gpu
+
+import structops
+from structops.tools.check import differentiate
+
+pytestmark = pytest.mark.fuzz
+SYMMETRIC = [
+    structops.eigh,
+    partial(structops.eigh, grad="series"),
+    structops.logm,
+    partial(structops.eigenprojector, k=1),
+]
+ITERATIONS = [partial(structops.power_iteration, grad=grad) for grad in ("unrolled", "series")]
+
+
+def check(function, args, device="cpu"):
+    with structops.backend("torch"):
+        expected, grads = differentiate(function, args)
+    for dtype, tolerance in [(torch.float64, 1e-12), (torch.float32, 2e-5)]:
+        moved = [a.to(device, dtype) if isinstance(a, torch.Tensor) else a for a in (*args, *grads)]
+        found, _ = differentiate(function, moved[: len(args)], moved[len(args) :])
+        assert_agree([y.to("cpu", torch.float64) for y in found], expected, tolerance)
+
+
+def check_symmetric(n, count, device="cpu"):
+    for function in SYMMETRIC:
+        check(function, [with_spectrum(range(1, n + 1), (count,))[0]], device)
+
+
+def check_iterations(n, count, steps, device="cpu"):
+    for function in ITERATIONS:
+        check(function, (randn(count, n, n).abs(), randn(count, n, seed=2).abs(), steps), device)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_every_size_on_real_hardware(device):
+    for n in range(1, 33):
+        check_symmetric(n, 19, device)
+    for n in [*range(1, 42), 63, 64, 65, 257, 512]:
+        check_iterations(n, 19 if n < 99 else 2, 5, device)
+
+
+@pytest.mark.parametrize("order", ["emulated", "emulated in reverse"])
+@pytest.mark.parametrize(
+    ("n", "count"), [(1, 130), (2, 1), (3, 37), (6, 9), (11, 5), (16, 3), (32, 1)]
+)
+def test_teams_within_a_warp_and_across_warps(n, count, order):
+    with emulated("spectral", reversed="reverse" in order, most_blocks=2):
+        check_symmetric(n, count)
+        check_iterations(n, count, 3)
+
+
+@pytest.mark.parametrize("order", ["emulated", "emulated in reverse"])
+@pytest.mark.parametrize(
+    ("n", "count", "steps"), [(33, 3, 2), (259, 1, 1), (7, 35, 60), (40, 2, 90)]
+)
+def test_large_matrices_and_steps_that_overflow_shared_memory(n, count, steps, order):
+    with emulated("spectral", reversed="reverse" in order, shared_bytes=48 << 10, most_blocks=2):
+        check_iterations(n, count, steps)
