@@ -29,6 +29,10 @@ website:
         contents: docs/piecewise/*.ipynb
       - section: Eigenvectors and matrix functions
         contents: docs/spectral/*.ipynb
+      - section: Interpolation
+        contents: docs/interpolation/*.ipynb
+      - section: Gaussian processes
+        contents: docs/gp/*.ipynb
       - section: Runtime
         contents: docs/runtime/*.ipynb
       - section: Tools

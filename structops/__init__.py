@@ -11,6 +11,9 @@ from .butterfly.intermediates import (
 )
 from .butterfly.multiply import butterfly_multiply
 from .butterfly.tied import butterfly_multiply_tied
+from .interpolation.cubic import cubic_interpolation
+from .interpolation.interpolated import interpolated_matmul
+from .interpolation.products import interp_matmul, interp_t_matmul
 from .piecewise.nonlin import learned_nonlin
 from .piecewise.replace import replace_activations
 from .runtime.backends import backend
@@ -27,8 +30,12 @@ __all__ = [
     "butterfly_multiply_intermediate",
     "butterfly_multiply_intermediate_backward",
     "butterfly_multiply_tied",
+    "cubic_interpolation",
     "eigenprojector",
     "eigh",
+    "interp_matmul",
+    "interp_t_matmul",
+    "interpolated_matmul",
     "inv_sqrtm",
     "learned_nonlin",
     "logm",

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 from emulation import emulated
+from support import needs_gpu
 
 import structops
 
@@ -63,3 +64,14 @@ def native_unless_told_otherwise():
 def each_backend(request, native_unless_told_otherwise):
     with structops.backend(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["cpu", "derivation", "emulated", pytest.param("cuda", marks=needs_gpu)])
+def device(request, native_unless_told_otherwise):
+    """Each way to run the family that names the test's folder, as the device for its tensors."""
+    name = request.param
+    with (
+        structops.backend("torch" if name == "derivation" else "native"),
+        emulated(request.path.parent.name) if name == "emulated" else nullcontext(),
+    ):
+        yield "cuda" if name == "cuda" else "cpu"

@@ -16,7 +16,6 @@ from structops.runtime import loader
 from structops.runtime.cache import cache_folders, is_writable, library_name, obtain_library
 from structops.runtime.cuda import CudaTarget
 from structops.runtime.toolchain import Compiler, Target, compile_library, find_compiler
-from structops.tools.table import rows_of
 
 EMULATOR = Path(__file__).parent / "cuda" / "emulator"
 FAKED = (
@@ -65,6 +64,7 @@ class EmulatedTarget(CudaTarget):
             *("-DSTRUCTOPS_CUDA", "-DUSE_CUDA", "-fno-strict-aliasing", "-Wno-unknown-pragmas"),
             "-fcf-protection=none",  # which would forbid jumps between stacks
             "--param=asan-stack=0",  # AddressSanitizer cannot follow those either
+            "-D__assert_fail=emulated_assert_fail",  # glibc's, which would abort
             *(f"-Daoti_torch_{name}=emulated_{name}" for name in FAKED),
             *shlex.split(os.environ.get("STRUCTOPS_CXXFLAGS", "")),
         ]
@@ -85,7 +85,7 @@ class EmulatingCompiler(Compiler):
 @cache
 def library(family, root=None):
     """The namespace of a family's emulated operators, and its emulator's state."""
-    variant = "emulated" + (hashlib.sha256(bytes(root)).hexdigest()[:8] if root else "")
+    variant = f"emulated_{family}" + (hashlib.sha256(bytes(root)).hexdigest()[:8] if root else "")
     target = EmulatedTarget(family, variant, root or Target(family).root)
     host = find_compiler("g++")  # races.cpp answers the calls that GCC inserts
     compiler = EmulatingCompiler(host.command, host.version)
@@ -105,7 +105,8 @@ def emulated(family, root=None, **settings):
     for name, value in (DEFAULTS | dict.fromkeys(COUNTERS, 0) | settings).items():
         assert hasattr(state, name), name
         setattr(state, name, value)
-    names = {name for row in rows_of(family) for name in row.kernels}
+    every = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    names = [name for space, _, name in every if space == namespace.name]
     kernels = {
         (name, "cpu"): loader.callable_from(getattr(namespace, name).default) for name in names
     }

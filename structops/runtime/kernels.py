@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Kernels']
 
-# %% ../../nbs/runtime/07_kernels.ipynb #c318796b
+# %% ../../nbs/runtime/07_kernels.ipynb #540cd4da
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -93,8 +93,15 @@ class Kernels:
 
     def forward(self, *args: Any) -> Any:
         self.rules.shape(*args)
+        like = args[self.rules.tensors[0]]
+        check = self.rules.check if self.rules.check and like.is_cpu else lambda *_: None
         if kernel := self.native(self.name, args, current_backend()):
-            return _call(kernel, args, args[self.rules.tensors[0]])
+            try:
+                return _call(kernel, args, like)
+            except RuntimeError:
+                check(*args)
+                raise
+        check(*args)
         return _as_kernel(self.rules.forward, args)
 
     def fake_forward(self, *args: Any) -> Any:

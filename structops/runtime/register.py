@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/runtime/08_register.ipynb #98138abb
+# %% ../../nbs/runtime/08_register.ipynb #bcd64a6f
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -47,8 +47,8 @@ class Operator:
         self.arguments = [argument.split() for argument in arguments.split(", ")]
         kinds, outputs = [kind for kind, _ in self.arguments], results.count("Tensor")
         tensors = tuple(i for i, kind in enumerate(kinds) if kind in ("Tensor", "Tensor?"))
-        inert = tuple(i for i in tensors if self.arguments[i][1] in rules["inert"])
-        self.autocast, self.rules = autocast, Rules(tensors, **rules | {"inert": inert})
+        rules["inert"] = tuple(i for i in tensors if self.arguments[i][1] in rules["inert"])
+        self.autocast, self.rules = autocast, Rules(tensors, **rules)
         self.plain_types = [_PLAIN_TYPES.get(kind, (list, tuple)) for kind in kinds]
         self.kernels = Kernels(name, family, self.rules, len(kinds), outputs)
         # A notebook registers an operator that its own export may have registered already.
@@ -180,7 +180,7 @@ class _HandDerived(torch.autograd.Function):
                 found = operator.vjp(*values, recorded)
         return rules.placed(as_tuple(found), len(args))
 
-# %% ../../nbs/runtime/08_register.ipynb #07d80eaa
+# %% ../../nbs/runtime/08_register.ipynb #8915e4c3
 def register(
     schema: str,
     *,
@@ -191,6 +191,7 @@ def register(
     jvp: Callable[..., Any] | None = None,
     saves_outputs: bool = False,
     covers: Callable[..., bool] | None = None,
+    check: Callable[..., None] | None = None,
     inert: Sequence[str] = (),
     takes_none: bool = False,
     autocast: Autocast = "product",
@@ -216,6 +217,7 @@ def register(
         jvp=jvp,
         saves_outputs=saves_outputs,
         covers=covers,
+        check=check,
         inert=inert,
         takes_none=takes_none,
     )

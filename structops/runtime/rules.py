@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Spec', 'Gradients', 'as_tuple', 'from_tuple', 'autocast_device', 'without_autocast', 'Rules']
 
-# %% ../../nbs/runtime/06_rules.ipynb #d7400e2c
+# %% ../../nbs/runtime/06_rules.ipynb #d2e43b67
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -65,6 +65,7 @@ class Rules:
     jvp: Callable[..., Any] | None
     saves_outputs: bool
     covers: Callable[..., bool] | None = None
+    check: Callable[..., None] | None = None
     inert: tuple[int, ...] = ()
     takes_none: bool = False
 

@@ -5,32 +5,35 @@
 # %% auto #0
 __all__ = ['Elementwise', 'derivative', 'chord_slopes', 'matrix_function']
 
-# %% ../../nbs/spectral/05_any_function.ipynb #6f1f89d8
+# %% ../../nbs/spectral/05_any_function.ipynb #5977f675
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from ..runtime.arguments import shape_error
 from ..runtime.internals import in_forward_mode, in_transform
+from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
-from .arguments import check_square, result_dtype, rounded, widened
+from .arguments import check_square, result_dtype
 from .eigh import compose, decomposition, symmetric
 from .functions import daleckii_krein
 
-# %% ../../nbs/spectral/05_any_function.ipynb #101bc6ff
+# %% ../../nbs/spectral/05_any_function.ipynb #f31f6dbe
 Elementwise = Callable[[Tensor], Tensor]
 
 
 def derivative(f: Elementwise, x: Tensor) -> Tensor:
     """f′(x), itself differentiable."""
     ones = torch.ones_like(x)
-    if in_transform() or torch.compiler.is_dynamo_compiling():
-        found: Tensor = torch.func.vjp(f, x)[1](ones)[0]
+    if in_transform() or torch.compiler.is_compiling():
+        found: Tensor = torch.func.jvp(f, (x,), (ones,))[1]
         return found
-    with torch.enable_grad():  # torch.func works neither in a checkpoint nor under torch.export
+    # Autograd takes any f. Our own hooks keep a checkpoint around us from running again for it.
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         x = x if x.requires_grad else x.clone().requires_grad_()
         y = f(x)
     if not y.requires_grad:
@@ -46,14 +49,14 @@ def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:
     middle, gap, rise = derivative(f, a / 2 + b / 2), b - a, f_b - f_a
     simpson = torch.add(d_a / 6 + d_b / 6, middle, alpha=2 / 3)
     with torch.no_grad():
-        eps, size = torch.finfo(values.dtype).eps, middle.abs()
-        converged = (simpson - middle).abs() <= math.sqrt(eps) * size
-        moved = torch.where(converged, size * values.abs().amax(-1, keepdim=True), 0)
-        noise = 4 * eps * (f_a.abs() + f_b.abs() + moved)
-        smooth = ((simpson * gap - rise).abs() <= noise) | (gap == 0)
+        eps = torch.finfo(values.dtype).eps
+        agrees = (simpson * gap - rise).abs() <= 4 * eps * (f_a.abs() + f_b.abs())
+        converged = (simpson - middle).abs() < math.sqrt(eps) * middle.abs()
+        close = gap.abs() <= eps ** (1 / 3) * values.abs().amax(-1, keepdim=True)
+        smooth = agrees | (converged & close) | (gap == 0)
     return torch.where(smooth, simpson, rise / gap.masked_fill(smooth, 1)).movedim(0, -2)
 
-# %% ../../nbs/spectral/05_any_function.ipynb #af6ee373
+# %% ../../nbs/spectral/05_any_function.ipynb #bae0f762
 def _shape(matrix: Tensor, images: Tensor, vectors: Tensor, slopes: Tensor) -> list[Spec]:
     dtype = check_square(matrix=matrix, images=images, vectors=vectors, slopes=slopes)
     if images.shape != matrix.shape[:-1]:
@@ -83,8 +86,8 @@ def _checked(fn: Elementwise) -> Elementwise:
 
 
 def _may_be_differentiated(values: Tensor) -> bool:
-    if torch.compiler.is_compiling():  # an exported program may be given other inputs
-        return torch.is_grad_enabled()
+    if torch.compiler.is_compiling():  # an exported program may be run in any mode
+        return torch.is_grad_enabled() or torch.compiler.is_exporting()
     return values.requires_grad or in_transform() or in_forward_mode()
 
 # %% ../../nbs/spectral/05_any_function.ipynb #c5bfc0f6

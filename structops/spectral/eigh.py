@@ -6,7 +6,7 @@
 __all__ = ['symmetric', 'decompose', 'tolerance', 'inverse_gaps', 'slack_of', 'clamped', 'series_weights', 'compose',
            'decompose_backward', 'decompose_jvp', 'Eigenpairs', 'eigh', 'top_eigh']
 
-# %% ../../nbs/spectral/03_eigh.ipynb #8892c11c
+# %% ../../nbs/spectral/03_eigh.ipynb #81f8ee8a
 import math
 from typing import NamedTuple
 
@@ -14,27 +14,25 @@ import torch
 from torch import Tensor
 
 from ..runtime.arguments import check_choice, check_integer
+from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
-from structops.spectral.arguments import (
-    LARGEST_HELD,
-    check_rank,
-    check_square,
-    result_dtype,
-    rounded,
-    widened,
-)
+from .arguments import LARGEST_HELD, check_rank, check_square, result_dtype
 
-# %% ../../nbs/spectral/03_eigh.ipynb #26fbde2e
+# %% ../../nbs/spectral/03_eigh.ipynb #80f0e315
 def symmetric(M: Tensor) -> Tensor:
     """(M + Mᵀ) / 2, without overflow."""
     half = M / 2
     return half + half.mT
 
 
+def _nan_where(condition: Tensor, like: Tensor) -> Tensor:
+    return torch.zeros_like(condition, dtype=like.dtype).masked_fill(condition, math.nan)
+
+
 def decompose(M: Tensor) -> tuple[Tensor, Tensor]:
     """The derivation of `eigh`."""
-    spoiled = (M * 0).sum((-2, -1), keepdim=True)  # 0, or NaN
+    spoiled = _nan_where(~M.abs().amax((-2, -1), keepdim=True).isfinite(), M)
     values, V = torch.linalg.eigh(symmetric(M).nan_to_num(0, 0, 0).mT)
     signs = V.gather(-2, V.abs().max(-2, keepdim=True).indices).sign()
     return values + spoiled[..., 0], V * (signs + spoiled)
@@ -51,7 +49,7 @@ def inverse_gaps(values: Tensor) -> Tensor:
     gaps = values[..., None, :] - values[..., :, None]
     return gaps.masked_fill(gaps.abs() <= tolerance(values)[..., None], math.inf).reciprocal()
 
-# %% ../../nbs/spectral/03_eigh.ipynb #ae88d1ff
+# %% ../../nbs/spectral/03_eigh.ipynb #8fb983b9
 def slack_of(matrix: Tensor) -> float:
     """√ε: how far below zero, relative to the largest, rounding may put an eigenvalue."""
     return math.sqrt(torch.finfo(matrix.dtype).eps)
@@ -60,7 +58,7 @@ def slack_of(matrix: Tensor) -> float:
 def clamped(values: Tensor, slack: float) -> Tensor:
     """max(λ, 0), or all NaN for an indefinite matrix."""
     indefinite = values[..., :1] < -slack * values.abs().amax(-1, keepdim=True)
-    return values.clamp(min=0) + torch.zeros_like(values).masked_fill(indefinite, math.nan)
+    return values.clamp(min=0) + _nan_where(indefinite, values)
 
 
 def series_weights(values: Tensor, num_terms: int, slack: float) -> Tensor:
@@ -75,7 +73,7 @@ def series_weights(values: Tensor, num_terms: int, slack: float) -> Tensor:
             total = torch.addcmul(block, power, total)
         block, power = torch.addcmul(block, block, power), power * power
     upper = (total / high).triu(1)
-    return upper - upper.mT + 0 * low
+    return upper - upper.mT + _nan_where(low.isnan(), low)
 
 # %% ../../nbs/spectral/03_eigh.ipynb #3f617fff
 def compose(V: Tensor, diagonal: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CovarianceNorm', 'ZCANorm', 'PCADenoise']
 
-# %% ../../nbs/spectral/06_layers.ipynb #a1d7006d
+# %% ../../nbs/spectral/06_layers.ipynb #6272e97e
 import torch
 from torch import Tensor, nn
 
@@ -17,12 +17,13 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.modules import parameter_dtype
+from ..runtime.precision import REAL_DTYPES, widened
 from ..runtime.rules import without_autocast
-from .arguments import REAL_DTYPES, check_rank, widened
+from .arguments import check_rank
 from .eigh import top_eigh
-from .functions import inv_sqrtm
+from .functions import INV_SQRT, apply_function
 
-# %% ../../nbs/spectral/06_layers.ipynb #801b60de
+# %% ../../nbs/spectral/06_layers.ipynb #b878f483
 class CovarianceNorm(nn.Module):
     """Centres the channels, and multiplies each group by a function of its covariance."""
 
@@ -110,7 +111,7 @@ class CovarianceNorm(nn.Module):
                 self._track(mean.detach(), covariance.detach(), count)
             else:
                 x, covariance = x - self.running_mean.view(*shape, 1), self.running_cov
-            W = self._matrix(covariance).to(x.dtype)
+            W = self._matrix(widened(covariance))
             if self.weight is None or self.bias is None:
                 y = W @ x
             else:
@@ -125,7 +126,7 @@ class CovarianceNorm(nn.Module):
         """The arguments that both layers have."""
         return f"eps={self.eps}, momentum={self.momentum}, affine={self.affine}"
 
-# %% ../../nbs/spectral/06_layers.ipynb #2d5c96be
+# %% ../../nbs/spectral/06_layers.ipynb #c9398cff
 class ZCANorm(CovarianceNorm):
     """BatchNorm for (N, C, ...) that also decorrelates: it whitens within groups of channels.
 
@@ -153,13 +154,14 @@ class ZCANorm(CovarianceNorm):
         super().__init__(num_features, groups, eps, momentum, affine, device, dtype)
 
     def _matrix(self, covariance: Tensor) -> Tensor:
-        return inv_sqrtm(covariance, self.eps)
+        # A running covariance may have been rounded in a dtype that it no longer has.
+        return apply_function(covariance, INV_SQRT, self.eps, trusted=True)
 
     def extra_repr(self) -> str:
         """The constructor's arguments."""
         return f"num_features={self.num_features}, groups={self.groups}, {super().extra_repr()}"
 
-# %% ../../nbs/spectral/06_layers.ipynb #78ff929c
+# %% ../../nbs/spectral/06_layers.ipynb #55e01287
 class PCADenoise(CovarianceNorm):
     """Standardises the channels of (N, C, ...), and keeps their `rank` leading components.
 
@@ -182,7 +184,6 @@ class PCADenoise(CovarianceNorm):
         self.rank = check_rank("rank", rank, self.num_features)
 
     def _matrix(self, covariance: Tensor) -> Tensor:
-        covariance = widened(covariance)
         D = (covariance.diagonal(0, 1, 2) + self.eps).rsqrt()[:, None]
         U = top_eigh(D.mT * covariance * D, self.rank, grad="series").eigenvectors
         return U @ U.mT * D

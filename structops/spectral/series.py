@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['series', 'series_backward', 'series_jvp', 'power_iteration_once', 'power_iteration']
 
-# %% ../../nbs/spectral/02_series.ipynb #27af92fa
+# %% ../../nbs/spectral/02_series.ipynb #847e7ecf
 import math
 
 import torch
 from torch import Tensor
 
 from ..runtime.arguments import check_choice
+from ..runtime.precision import rounded
 from ..runtime.register import register
 from ..runtime.rules import Gradients
-from .arguments import result_dtype, rounded
+from .arguments import result_dtype
 from structops.spectral.power import (
     broadcast_call,
     iterate,
@@ -59,7 +60,7 @@ def series_jvp(
     """The tangent whose transpose `series_backward` is."""
     return series(M, v, times(d_M, v), num_iter)
 
-# %% ../../nbs/spectral/02_series.ipynb #1b44320f
+# %% ../../nbs/spectral/02_series.ipynb #41c16c69
 _at_the_result = register(
     "power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
     family="spectral",
@@ -92,7 +93,7 @@ def power_iteration(
     - `vector`: the start, (..., n) or (..., n, 1); the result has the same form, and batch
       dimensions broadcast. By default it is a fixed, generic one.
     - `grad`: `"unrolled"` is the exact gradient of the steps, for both arguments. `"series"` is the
-      bounded one of `power_iteration_once`, taken at the result.
+      one of `power_iteration_once`, taken at the result, and bounded if that has converged.
 
     A step in which Mv is zero leaves v as it is.
     """

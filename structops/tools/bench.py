@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['race', 'run_case']
 
-# %% ../../nbs/tools/06_bench.ipynb #fd9025a2
+# %% ../../nbs/tools/06_bench.ipynb #43dc4b7c
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -47,14 +47,16 @@ def race(
     contenders: Mapping[str, Callable[[], Any]], rounds: int = 15
 ) -> dict[str, dict[str, float]]:
     """Each contender's median `seconds` per call, and `spread`: the interquartile range over it."""
-    calls = {}
+    calls, seconds = {}, {}
     for name, work in contenders.items():
         work()
-        calls[name] = max(1, round(0.02 / _seconds(work, 1)))
+        seconds[name] = _seconds(work, 1)
+        calls[name] = max(1, round(0.02 / seconds[name]))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
-            work()
+            if seconds[name] < 1:  # beyond that, a cold cache does not show
+                work()
             samples[name].append(_seconds(work, calls[name]))
     quartiles = {
         name: statistics.quantiles(times, method="inclusive") for name, times in samples.items()
@@ -79,5 +81,12 @@ def run_case(case: Case, quick: bool = False) -> dict[str, Any]:
                 raise RuntimeError(
                     f"{case.table}, {case.label}: {name} differs from us by {error:.1e}"
                 )
-        times = race(contenders, rounds=3 if quick else 15)
-    return {"table": case.table, "label": case.label, "times": times, "targets": dict(case.targets)}
+        times = race(contenders, rounds=3 if quick else case.rounds)
+        errors = {name: float(work()) for name, work in contenders.items() if case.scored}
+    result = {
+        "table": case.table,
+        "label": case.label,
+        "times": times,
+        "targets": dict(case.targets),
+    }
+    return result | ({"errors": errors} if errors else {})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/tools/10_cli.ipynb #799d5e92
+# %% ../../nbs/tools/10_cli.ipynb #39f8388c
 import argparse
 import json
 import os
@@ -71,11 +71,18 @@ def _bench(options: argparse.Namespace) -> int:
         load(family, device)
         cases = list(enumerate(cases_of(family, device)))
         if options.quick:
-            cases = [(i, case) for i, case in cases if case.targets] or cases[:1]
+            cases = [(i, case) for i, case in cases if case.targets and case.rounds > 3] or cases[
+                :1
+            ]
         for index, case in progress([(f"{c.table}: {c.label}", (i, c)) for i, c in cases]):
             result = {"family": family, **run_case(case, options.quick)}
-            if case.input_bytes and (peak := peak_bytes(family, index, device)):
-                result["memory"] = peak / case.input_bytes
+            unit = (
+                peak_bytes(family, index, device, case.memory_of)
+                if case.memory_of
+                else case.input_bytes
+            )
+            if unit and (peak := peak_bytes(family, index, device)):
+                result["memory"] = peak / unit
             results["cases"].append(result)
         if not options.quick and results["machine"]["compiler"] != "none":
             for _ in progress([(f"a cold build of {family}", None)]):

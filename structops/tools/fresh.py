@@ -35,16 +35,16 @@ def _in_new_process(code: str, **environment: str) -> Any:
         raise RuntimeError(f"a measuring process failed:\n{result.stderr}")
     return json.loads(result.stdout)
 
-# %% ../../nbs/tools/07_fresh.ipynb #d0858e2e
+# %% ../../nbs/tools/07_fresh.ipynb #248b2afc
 def _resident(field: str) -> int:
     status = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", status)[0])
 
 
-def _peak_here(family: str, index: int, threads: int) -> int:
+def _peak_here(family: str, index: int, name: str, threads: int) -> int:
     torch.set_num_threads(threads)
     with backend("native"):
-        work = cases_of(family)[index].contenders()["structops"]
+        work = cases_of(family)[index].contenders()[name]
         for row in rows_of(family):
             differentiate(row.function, row.sample(Source()))
         torch.ones(1 << 20).add_(1)  # starts the threads
@@ -56,9 +56,9 @@ def _peak_here(family: str, index: int, threads: int) -> int:
     return peak - before
 
 
-def _peak_on_gpu(family: str, index: int) -> int:
+def _peak_on_gpu(family: str, index: int, name: str) -> int:
     with backend("native"):
-        work = cases_of(family, "cuda")[index].contenders()["structops"]
+        work = cases_of(family, "cuda")[index].contenders()[name]
         work()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -66,13 +66,13 @@ def _peak_on_gpu(family: str, index: int) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def peak_bytes(family: str, index: int, device: str = "cpu") -> int | None:
-    """Our extra memory in one of a family's cases, or `None` if it cannot be measured."""
+def peak_bytes(family: str, index: int, device: str = "cpu", name: str = "structops") -> int | None:
+    """A contender's extra memory in one of a family's cases, or `None` if it cannot be measured."""
     if device == "cuda":
-        return _peak_on_gpu(family, index)
+        return _peak_on_gpu(family, index, name)
     if not os.access("/proc/self/clear_refs", os.W_OK):
         return None
-    call = f"_peak_here({family!r}, {index}, {torch.get_num_threads()})"
+    call = f"_peak_here({family!r}, {index}, {name!r}, {torch.get_num_threads()})"
     code = f"from structops.tools.fresh import _peak_here; print({call})"
     return int(_in_new_process(code, MALLOC_MMAP_THRESHOLD_="65536"))
 

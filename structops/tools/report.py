@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Table', 'duration', 'times', 'ratio', 'tables', 'markdown', 'plot']
 
-# %% ../../nbs/tools/08_report.ipynb #be80efd4
+# %% ../../nbs/tools/08_report.ipynb #fa4a1249
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -58,12 +58,14 @@ def tables(results: dict[str, Any]) -> dict[str, Table]:
     for title, cases in _by_table(results).items():
         peers = [name for name in cases[0]["times"] if name != "structops"]
         memory = all(case.get("memory") for case in cases)
-        table = [["Size", "structops", *peers, *["memory"] * memory]]
+        errors = [f"error of {name}" for name in cases[0].get("errors", ())]
+        table = [["Size", "structops", *peers, *["memory"] * memory, *errors]]
         for case in cases:
             ours = case["times"]["structops"]
             table.append([case["label"], f"{duration(ours['seconds'])} ±{ours['spread'] / 2:.0%}"])
             table[-1] += [_peer_cell(case, peer) for peer in peers]
             table[-1] += [times(case["memory"])] if memory else []
+            table[-1] += [f"{error:.4f}" for error in case.get("errors", {}).values()]
         found[title] = table
     if start_up := results["start_up"]:
         steps = list(next(iter(start_up.values())))

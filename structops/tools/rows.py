@@ -51,7 +51,7 @@ class BadCall(NamedTuple):
     error: type[Exception]
     culprit: str
 
-# %% ../../nbs/tools/01_rows.ipynb #a65bdc54
+# %% ../../nbs/tools/01_rows.ipynb #4f557166
 @dataclass(frozen=True)
 class Case:
     """One line of a benchmark table.
@@ -59,7 +59,10 @@ class Case:
     - `contenders()` makes the inputs on `device`, and returns a function to time under each name.
     - `agree` names those whose result (the first, of several) must match ours before any timing.
     - `targets` gives the least time of a peer, as a multiple of ours, that we aim for.
-    - `input_bytes`, if set, has our peak memory measured, as a multiple of it.
+    - `input_bytes`, if set, has our peak memory measured, as a multiple of it. With
+      `memory_of`, the unit is that peer's peak instead.
+    - `scored` says that each contender returns its error, to be reported.
+    - `rounds` is how many turns each takes. A case that needs fewer is slow, and never `--quick`.
     """
 
     table: str
@@ -69,6 +72,9 @@ class Case:
     targets: Mapping[str, float] = field(default_factory=dict)
     input_bytes: int = 0
     device: str = "cpu"
+    memory_of: str = ""
+    scored: bool = False
+    rounds: int = 15
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from . import spectral_peers as peers
 from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
 from .spectral_cases import cases_for
 
-# %% ../../nbs/tools/15_spectral_rows.ipynb #1074c405
+# %% ../../nbs/tools/15_spectral_rows.ipynb #842e4f4f
 def _size(source: Source, sizes: tuple[int, ...]) -> int:
     return int(source.pick([n for n in sizes if n <= source.largest]))
 
@@ -32,6 +32,10 @@ def _symmetric(source: Source) -> Tensor:
     Q, skew = peers.rotations(draw, source.batch, n), draw.randn(*source.batch, n, n, scale=0.1)
     values = torch.arange(1, n + 1) + draw.randn(*source.batch, 1, n).tanh() / 5
     return _placed(source, Q * values @ Q.mT + skew - skew.mT)
+
+
+def _saturating(x: Tensor) -> Tensor:
+    return 4 * (x / 8).tanh()
 
 
 def _with_rank(source: Source) -> Arguments:
@@ -49,20 +53,20 @@ def _iteration(source: Source, known: bool = False) -> Arguments:
     vector = vector if source.pick([True, False]) else vector[..., 0]
     return _placed(source, matrix), _placed(source, vector), source.pick([0, 1, 19, 3])
 
-# %% ../../nbs/tools/15_spectral_rows.ipynb #5f08322d
+# %% ../../nbs/tools/15_spectral_rows.ipynb #e07535a7
 def _by_columns(oracle: Callable[[Tensor, Tensor, int], Tensor]) -> Callable[..., Tensor]:
     return lambda M, v, K: oracle(M, v.reshape(*M.shape[:-1], 1), K).reshape(v.shape)
 
 
 def _power(M: Tensor, v: Tensor, K: int) -> Tensor:
-    u = torch.linalg.matrix_power(M, K) @ v
+    u: Tensor = torch.linalg.matrix_power(M, K) @ v
     return u / u.norm(dim=-2, keepdim=True) if K else u
 
 
 def _once(M: Tensor, start: Tensor, K: int) -> Tensor:
     fixed, v = M.detach(), start.detach()
     value, P = v.mT @ fixed @ v, torch.eye(M.shape[-1], device=M.device) - v @ v.mT
-    total = sum(torch.linalg.matrix_power(P @ fixed / value, k) for k in range(K + 1))
+    total = torch.stack([(P @ fixed / value).matrix_power(k) for k in range(K + 1)]).sum(0)
     return v + total @ P @ (M - fixed) @ v / value + 0 * start
 
 
@@ -90,7 +94,7 @@ def _top_eigh(M: Tensor, k: int) -> tuple[Tensor, ...]:
 def _of_symmetric_part(peer: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda M, *options: peer((M + M.mT) / 2, *options)
 
-# %% ../../nbs/tools/15_spectral_rows.ipynb #6d3ed294
+# %% ../../nbs/tools/15_spectral_rows.ipynb #99f6fd8d
 def _bad(*rest: Any, name: str = "", wrong: tuple[Any, ...] = ()) -> Callable[..., list[BadCall]]:
     """Bad matrices, followed by `rest`; and `wrong` values for the last of those."""
 
@@ -159,7 +163,7 @@ _map_row = partial(
     bad_calls=_bad(0.0, name="eps", wrong=(-1e-3, torch.nan, torch.inf)),
     exceptions=_DISTINCT,
 )
-_RANKED = {"sample": _with_rank, "bad_calls": _bad(1, name="k", wrong=(0, -1, 4))}
+_RANKED: dict[str, Any] = {"sample": _with_rank, "bad_calls": _bad(1, name="k", wrong=(0, -1, 4))}
 
 OPERATORS = [
     _map_row("inv_sqrtm", oracle=_of_symmetric_part(peers.inv_sqrtm)),
@@ -173,9 +177,9 @@ OPERATORS = [
     _eigh_row("top_eigh", oracle=_top_eigh, **_RANKED),
     _eigh_row(
         "matrix_function",
-        sample=lambda source: (_symmetric(source), torch.asinh),
+        sample=lambda source: (_symmetric(source), _saturating),
         oracle=_of_symmetric_part(peers.matrix_function),
-        bad_calls=_bad(torch.asinh, name="fn", wrong=(torch.sum,)),
+        bad_calls=_bad(_saturating, name="fn", wrong=(torch.sum,)),
         output_batch_dims=(0,),
     ),
     _unrolled_row("power_iteration"),

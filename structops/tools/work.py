@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Contenders', 'FORWARD', 'TRAINING', 'work']
 
-# %% ../../nbs/tools/13_work.ipynb #52df4366
+# %% ../../nbs/tools/13_work.ipynb #7e7c2dc4
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.rules import as_tuple
-from .check import map_tensors
+from .check import map_tensors, on_device
 from .rows import Source
 
 Contenders = dict[str, Callable[[], Any]]
@@ -29,9 +29,9 @@ def work(mode: str, function: Callable[..., Any], *args: Any) -> Callable[[], An
     if mode == FORWARD:
         return lambda: function(*args)
     # The layout comes from meta tensors, so that nothing has run when memory is measured.
-    likes = as_tuple(inspect.unwrap(function)(*map_tensors(lambda x: x.to("meta"), args)))
+    likes = as_tuple(inspect.unwrap(function)(*on_device(args, "meta")))
     args = map_tensors(lambda x: x.detach().requires_grad_(), args)
-    leaves = [arg for arg in args if isinstance(arg, Tensor)]
+    leaves = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     grads = [torch.empty_like(like, device=leaves[0].device) for like in likes]
     for grad in grads:
         grad.copy_(Source(grad.dtype, seed=2).randn(*grad.shape))

@@ -164,3 +164,11 @@ def test_bad_options(function):
     ]:
         with pytest.raises(error, match=f"^{name} must .* got "):
             function(torch.eye(2), **{name: value})
+
+
+@pytest.mark.full
+def test_inductor_does_not_simplify_a_nan_away():
+    M = randn(2, 3, 3)
+    M[0, 0, 1] = math.nan
+    values = torch.compile(torch.func.vmap(lambda M: eigh(M)[0]))(M)
+    assert values[0].isnan().all() and values[1].isfinite().all()

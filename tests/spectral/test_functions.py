@@ -9,6 +9,7 @@ from spectra import gradient, randn, with_spectrum
 from support import assert_agree
 from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from structops import eigenprojector, inv_sqrtm, logm, matrix_function, sqrtm
 
@@ -177,3 +178,34 @@ def test_a_function_that_returns_no_real_tensor_is_refused():
     for fn in (lambda x: x.tolist(), lambda x: 1j * x):
         with pytest.raises(TypeError, match=r"^fn must return a real Tensor, got "):
             matrix_function(torch.eye(2), fn)
+
+
+def test_a_function_that_cancels_inside_on_a_small_spectrum():
+    M = torch.tensor([1e-3, 1e-3 + 1e-8, 2e-3]).diag()
+    found = gradient(lambda M: matrix_function(M, lambda x: x.exp() - 1)[0, 1], M, None)
+    assert_close(2 * found[0, 1].item(), math.exp(1e-3), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_exported_without_gradients_still_has_the_right_one(strict):
+    class Exponential(torch.nn.Module):
+        def forward(self, M):
+            return matrix_function(M, torch.exp)
+
+    M, G = closing()[0], randn(6, 6)
+    with torch.no_grad():
+        program = torch.export.export(Exponential(), (M,), strict=strict).module()
+    assert_agree(gradient(program, M, G), gradient(Exponential(), M, G))
+
+
+def test_a_checkpoint_runs_only_twice():
+    runs = []
+
+    def region(M):
+        runs.append(None)
+        return matrix_function(M, torch.exp)
+
+    M, G = closing()[0], randn(6, 6)
+    found = gradient(partial(checkpoint, region, use_reentrant=False), M, G)
+    assert len(runs) == 2
+    assert_agree(found, gradient(region, M, G))

@@ -132,3 +132,10 @@ def test_autocast_does_not_reach_the_covariance(build):
 def test_bad_arguments(build, name, value, error):
     with pytest.raises(error, match=f"^{name} must .* got "):
         build(6, **{name: value})
+
+
+def test_a_singular_running_covariance_survives_a_change_of_dtype():
+    layer, x = ZCANorm(16, momentum=1), (randn(128, 8) @ randn(8, 16, seed=2)).float()
+    layer(x)
+    assert layer.double().eval()(x.double()).isfinite().all()
+    assert layer.bfloat16().float()(x).isfinite().all()

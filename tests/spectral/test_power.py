@@ -134,3 +134,10 @@ def test_sizes_beyond_the_kernels_go_to_torch():
 def test_an_unknown_gradient_is_refused():
     with pytest.raises(ValueError, match=r"^grad must be one of .* got 'exact'"):
         power_iteration(torch.eye(2), grad="exact")
+
+
+def test_autocast_does_not_reach_the_gradient_under_torch_func():
+    M, loss = randn(5, 5).float().abs(), lambda M: power_iteration(M)[0]
+    with torch.autocast("cpu"):
+        found = torch.func.grad(loss)(M)
+    assert_agree(found, gradient(loss, M, None), 1e-6)

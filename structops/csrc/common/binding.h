@@ -53,6 +53,8 @@ inline Shape shape_of(const Tensor& tensor) {
 }
 
 inline int32_t dtype_code(ScalarType type) {
+  if (type == ScalarType::Int) return aoti_torch_dtype_int32();
+  if (type == ScalarType::Long) return aoti_torch_dtype_int64();
   static const int32_t codes[] = {aoti_torch_dtype_float16(),   aoti_torch_dtype_bfloat16(),
                                   aoti_torch_dtype_float32(),   aoti_torch_dtype_float64(),
                                   aoti_torch_dtype_complex64(), aoti_torch_dtype_complex128()};
@@ -72,6 +74,20 @@ inline Tensor empty(const Shape& shape, ScalarType type, const Tensor& like) {
 inline Tensor copy_as(const Tensor& tensor, ScalarType type) {
   Tensor copy = empty(shape_of(tensor), type, tensor);
   return torch::stable::copy_(copy, tensor);
+}
+
+inline Tensor dense(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : copy_as(tensor, tensor.scalar_type());
+}
+
+template <class T>
+const T* read(const Tensor& tensor) {
+  return static_cast<const T*>(tensor.const_data_ptr());
+}
+
+template <class T>
+T* written(const Gradient& tensor) {
+  return tensor ? static_cast<T*>(tensor->mutable_data_ptr()) : nullptr;
 }
 
 // `tensor` itself if it is already contiguous, aligned and of this type, else a copy that is.
@@ -111,6 +127,17 @@ inline Tensor readable(const Tensor& tensor, bool has_planes = true, int64_t fir
 inline void require_together(const Tensor& a, const Tensor& b) {
   STRUCTOPS_REQUIRE(on_this_device_type(a) && on_this_device_type(b));
   STRUCTOPS_REQUIRE(device_index(a) == device_index(b));
+}
+
+inline void require_real(const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  STRUCTOPS_REQUIRE(type == ScalarType::Float || type == ScalarType::Double);
+}
+
+// Calls body(T{}) with the type of a tensor that require_real accepts.
+template <class Body>
+void with_real(const Tensor& tensor, Body body) {
+  tensor.scalar_type() == ScalarType::Float ? body(float{}) : body(double{});
 }
 
 inline void require_alike(const Tensor& a, const Tensor& b) {

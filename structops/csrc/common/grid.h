@@ -1,4 +1,4 @@
-// What the teams of both devices have in common: arrays, and arithmetic on plain numbers.
+// What code for both devices is written with: arrays, and arithmetic on plain numbers.
 #pragma once
 
 #include <cmath>
@@ -7,11 +7,13 @@
 #include <limits>
 #include <type_traits>
 
-// Marks a function that a team runs.
+// These mark a function that is written for both devices, and a loop in it of at most four trips.
 #ifdef __CUDACC__
 #define STRUCTOPS_TEAM __device__ __forceinline__
+#define STRUCTOPS_UNROLL _Pragma("unroll")
 #else
 #define STRUCTOPS_TEAM inline
+#define STRUCTOPS_UNROLL _Pragma("GCC unroll 4")
 #endif
 
 namespace structops {

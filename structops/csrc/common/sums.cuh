@@ -71,6 +71,14 @@ static __global__ void add_copies(Copies<R> copies, int64_t blocks) {
   }
 }
 
+// Adds the copies to the result.
+template <class R>
+static void add_up(const Gpu& gpu, const Copies<R>& copies) {
+  constexpr int kThreads = Copies<R>::kWarps * kWarp;
+  launch(gpu, add_copies<R>, ceil_div(copies.planes * copies.length, kWarp),
+         {kThreads, Partners<double, 2>::shared_bytes(kThreads)}, copies);
+}
+
 inline void fill_with_zeros(const Gpu& gpu, void* data, int64_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)));
 }
@@ -85,7 +93,7 @@ static void accumulate(const Gpu& gpu, T* result, int64_t planes, int64_t length
     return contribute(Sums<T>{result, plane_stride, 0});
   }
   using R = Real<T>;
-  constexpr int kParts = std::is_same_v<T, R> ? 1 : 2, kThreads = Copies<R>::kWarps * kWarp;
+  constexpr int kParts = std::is_same_v<T, R> ? 1 : 2;
   const auto memory = gpu.allocate(gpu.device, copies * planes * length * sizeof(T));
   contribute(Sums<T>{reinterpret_cast<T*>(memory->data), length, planes * length});
   const Copies<R> job{reinterpret_cast<const R*>(memory->data),
@@ -94,8 +102,7 @@ static void accumulate(const Gpu& gpu, T* result, int64_t planes, int64_t length
                       planes,
                       length * kParts,
                       plane_stride * kParts};
-  launch(gpu, add_copies<R>, ceil_div(planes * job.length, kWarp),
-         {kThreads, Partners<double, 2>::shared_bytes(kThreads)}, job);
+  add_up(gpu, job);
 }
 
 }  // namespace structops

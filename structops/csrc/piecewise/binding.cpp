@@ -35,10 +35,6 @@ struct Arguments {
   Problem problem;
 };
 
-Tensor dense(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : copy_as(tensor, tensor.scalar_type());
-}
-
 Tensor nonlin(Tensor input, Tensor params, int64_t dim) {
   require_together(input, params);
   const Device device(input);

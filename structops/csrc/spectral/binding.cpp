@@ -28,16 +28,13 @@ class Call {
   // Calls body(T{}, executor) unless the batch is empty.
   template <class Body>
   void run(Body body) const {
-    if (batch.count == 0) return;
-    if (matrix_.scalar_type() == ScalarType::Float) return body(float{}, device_.executor());
-    body(double{}, device_.executor());
+    if (batch.count > 0) with_real(matrix_, [&](auto zero) { body(zero, device_.executor()); });
   }
 
   template <class T>
   const T* read(const std::optional<Tensor>& tensor) {
     if (!tensor) return nullptr;
-    copies_.push_back(contiguous_as(*tensor, matrix_.scalar_type()));
-    return static_cast<const T*>(copies_.back().const_data_ptr());
+    return structops::read<T>(copies_.emplace_back(dense(*tensor)));
   }
 
   template <class T>
@@ -57,8 +54,7 @@ class Call {
 
  private:
   static const Tensor& checked(const Tensor& matrix, int largest) {
-    const ScalarType type = matrix.scalar_type();
-    STRUCTOPS_REQUIRE(type == ScalarType::Float || type == ScalarType::Double);
+    require_real(matrix);
     STRUCTOPS_REQUIRE(on_this_device_type(matrix) && matrix.dim() >= 2);
     const int64_t n = matrix.size(matrix.dim() - 1);
     STRUCTOPS_REQUIRE(n >= 1 && n <= largest && matrix.size(matrix.dim() - 2) == n);
@@ -69,11 +65,6 @@ class Call {
   Device device_;
   std::vector<Tensor> copies_;
 };
-
-template <class T>
-T* written(const Gradient& tensor) {
-  return tensor ? static_cast<T*>(tensor->mutable_data_ptr()) : nullptr;
-}
 
 void require_iteration(const Call& call, const Tensor& vector, int64_t steps) {
   call.require(vector, call.rows);

@@ -26,7 +26,7 @@ struct Turn {
 template <class T>
 struct Jacobi {
   static constexpr bool kBounded = true;
-  static constexpr int kMostSweeps = 60;  // six to ten are usual
+  static constexpr int kMostSweeps = 60;  // five or six are usual
 
   // The largest entry is scaled to about this, so that squares neither overflow nor underflow.
   static constexpr T kScale = sizeof(T) == 4 ? 0x1p50 : 0x1p498;

@@ -217,6 +217,11 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*
 
 }  // namespace emulator
 
+extern "C" void emulated_assert_fail(const char* condition, const char*, unsigned,
+                                     const char*) noexcept {
+  emulator::fail(std::string("device-side assert: ") + condition);
+}
+
 const char* cudaGetErrorString(cudaError_t) { return emulator::last_error.c_str(); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {

@@ -1,0 +1,110 @@
+// Products with W. A thread has one entry of the dense result or operand, so neighbouring threads
+// read neighbouring columns, and a row's indices and values are broadcast to them.
+#include "interpolation/kernels.h"
+#include "interpolation/scatter.cuh"
+
+namespace structops::interpolation {
+namespace {
+
+// Calls body(tap's value, index) for taps [begin, end) of one W, counted along its rows.
+template <class T, class Index, class Body>
+STRUCTOPS_DEVICE void each_tap(const Sparse<T, Index>& w, int64_t matrix, int64_t begin,
+                               int64_t end, Body body) {
+  const Index* indices = w.indices.data + matrix * w.indices.stride;
+  const T* values = w.values.data + matrix * w.values.stride;
+  bool indices_are_within_the_grid = true;
+#pragma unroll 4
+  for (int64_t tap = begin; tap < end; ++tap) {
+    const int64_t index = indices[tap];
+    const bool fits = uint64_t(index) < uint64_t(w.size);
+    indices_are_within_the_grid &= fits;
+    body(values[tap], fits ? index : 0);
+  }
+  assert(indices_are_within_the_grid);
+}
+
+template <class T, class Index>
+struct Gather {
+  int64_t threads;
+  Sparse<T, Index> w;
+  Stack<T> on_grid;
+  T* result;
+
+  STRUCTOPS_DEVICE void operator()(int64_t thread) const {
+    const Split column(thread, w.columns), row(column.quotient, w.rows);
+    const T* grid = on_grid.data + row.quotient * on_grid.stride + column.remainder;
+    T sum = 0;
+    each_tap(w, row.quotient, row.remainder * w.taps, (row.remainder + 1) * w.taps,
+             [&](T value, int64_t index) { sum += value * grid[index * w.columns]; });
+    result[thread] = sum;
+  }
+};
+
+template <class T, class Index>
+struct Scatter {
+  int64_t threads;
+  Sparse<T, Index> w;
+  Stack<T> on_rows;
+  Scattered<T> sums;
+
+  STRUCTOPS_DEVICE void operator()(int64_t thread) const {
+    const Split column(thread, w.columns), walker(column.quotient, sums.walkers);
+    const int64_t matrix = walker.quotient;
+    const T* dense = on_rows.data + matrix * on_rows.stride + column.remainder;
+    T* grid = sums.copy_for(walker.remainder) + matrix * w.size * w.columns + column.remainder;
+    for (int64_t row = walker.remainder; row < w.rows; row += sums.walkers) {
+      const T entry = dense[row * w.columns];
+      each_tap(w, matrix, row * w.taps, (row + 1) * w.taps,
+               [&](T value, int64_t index) { sums.add(grid + index * w.columns, value * entry); });
+    }
+  }
+};
+
+// Here a thread has one tap, and walks along the two rows that meet in it.
+template <class T, class Index>
+struct Sample {
+  int64_t threads;
+  Sparse<T, Index> w;
+  Stack<T> on_rows, on_grid;
+  T* result;
+
+  STRUCTOPS_DEVICE void operator()(int64_t thread) const {
+    const Split tap(thread, w.rows * w.taps), row(tap.remainder, w.taps);
+    const T* dense = on_rows.data + tap.quotient * on_rows.stride + row.quotient * w.columns;
+    each_tap(w, tap.quotient, tap.remainder, tap.remainder + 1, [&](T, int64_t index) {
+      const T* grid = on_grid.data + tap.quotient * on_grid.stride + index * w.columns;
+      T sum = 0;
+#pragma unroll 4
+      for (int64_t column = 0; column < w.columns; ++column) sum += dense[column] * grid[column];
+      result[thread] = sum;
+    });
+  }
+};
+
+}  // namespace
+
+template <class T, class Index>
+void Products<T, Index>::gather(const W& w, Stack<T> on_grid, T* result, Gpu gpu) {
+  launch_flat(gpu, Gather<T, Index>{w.batch * w.rows * w.columns, w, on_grid, result});
+}
+
+template <class T, class Index>
+void Products<T, Index>::scatter(const W& w, Stack<T> on_rows, T* result, Gpu gpu) {
+  const int64_t length = w.batch * w.size * w.columns, terms = w.rows * w.taps / w.size;
+  sum_scattered(gpu, result, length, w.rows, terms, [&](Scattered<T> sums) {
+    launch_flat(gpu, Scatter<T, Index>{w.batch * sums.walkers * w.columns, w, on_rows, sums});
+  });
+}
+
+template <class T, class Index>
+void Products<T, Index>::sample(const W& w, Stack<T> on_rows, Stack<T> on_grid, T* result,
+                                Gpu gpu) {
+  launch_flat(gpu, Sample<T, Index>{w.batch * w.rows * w.taps, w, on_rows, on_grid, result});
+}
+
+template struct Products<float, int32_t>;
+template struct Products<float, int64_t>;
+template struct Products<double, int32_t>;
+template struct Products<double, int64_t>;
+
+}  // namespace structops::interpolation
