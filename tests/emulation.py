@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import shlex
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -85,7 +86,7 @@ class EmulatingCompiler(Compiler):
 @cache
 def library(family, root=None):
     """The namespace of a family's emulated operators, and its emulator's state."""
-    variant = f"emulated_{family}" + (hashlib.sha256(bytes(root)).hexdigest()[:8] if root else "")
+    variant = "emulated" + (hashlib.sha256(bytes(root)).hexdigest()[:8] if root else "")
     target = EmulatedTarget(family, variant, root or Target(family).root)
     host = find_compiler("g++")  # races.cpp answers the calls that GCC inserts
     compiler = EmulatingCompiler(host.command, host.version)
@@ -98,6 +99,12 @@ def library(family, root=None):
     return getattr(torch.ops, f"structops_{variant}"), state
 
 
+@cache
+def kernel_names(family):
+    binding = Target(family).root / family / "binding.cpp"
+    return re.findall(r'm\.impl\("(\w+)"', binding.read_text())
+
+
 @contextmanager
 def emulated(family, root=None, **settings):
     """Has CPU tensors run a family's CUDA kernels, built from `root` if given. Yields the state."""
@@ -105,10 +112,9 @@ def emulated(family, root=None, **settings):
     for name, value in (DEFAULTS | dict.fromkeys(COUNTERS, 0) | settings).items():
         assert hasattr(state, name), name
         setattr(state, name, value)
-    every = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-    names = [name for space, _, name in every if space == namespace.name]
     kernels = {
-        (name, "cpu"): loader.callable_from(getattr(namespace, name).default) for name in names
+        (name, "cpu"): loader.callable_from(getattr(namespace, name).default)
+        for name in kernel_names(family)
     }
     with mock.patch.dict(loader.loaded_kernels, kernels):
         yield state

@@ -58,17 +58,19 @@ def sample(row, dtype=torch.float64, **options):
     return row.sample(replace(Source(dtype, choose=lambda options: options[-1]), **options))
 
 
-def positions(args):
-    return [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+def positions(args, integers=False):
+    """Where the tensors are that can have a gradient; or where all are."""
+    tensors = [(i, arg) for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+    return [i for i, x in tensors if integers or x.is_floating_point() or x.is_complex()]
 
 
 def substitute(args, changes):
     return tuple(changes.get(i, arg) for i, arg in enumerate(args))
 
 
-def of_tensors(function, args):
+def of_tensors(function, args, integers=False):
     """`function` with its other arguments bound, and the tensors to call it with."""
-    places = positions(args)
+    places = positions(args, integers)
 
     def bound(*tensors):
         return function(*substitute(args, dict(zip(places, tensors, strict=True))))

@@ -31,7 +31,7 @@ from structops.runtime.arguments import (
 )
 from ..runtime.precision import REAL_DTYPES, check_dtypes, widened
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #f4b7c5f9
+# %% ../../nbs/gp/04_grid_gp.ipynb #03880c88
 class GridGP(nn.Module):
     """Gaussian process regression in 1 to 3 dimensions, with zero mean, on any number of points.
 
@@ -96,8 +96,8 @@ class GridGP(nn.Module):
     def _grids(self) -> list[Tensor]:
         pairs = zip(self.bounds.tolist(), self.grid_size, strict=True)
         return [
-            torch.linspace(*ends, n, dtype=torch.float64, device=self.bounds.device)
-            for ends, n in pairs
+            torch.linspace(low, high, n, dtype=torch.float64, device=self.bounds.device)
+            for (low, high), n in pairs
         ]
 
     def _points(self, x: Tensor) -> Tensor:

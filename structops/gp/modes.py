@@ -49,7 +49,7 @@ class EigenModes:
         inverse = self._vectors / self.values
         return inverse.T @ self._matrix @ inverse
 
-# %% ../../nbs/gp/05_modes.ipynb #1bf53a0b
+# %% ../../nbs/gp/05_modes.ipynb #5fa80cdd
 def _hartley(x: Tensor, length: int) -> Tensor:
     spectrum: Tensor = torch.fft.fft(x, length, norm="ortho")
     return spectrum.real - spectrum.imag
@@ -59,8 +59,9 @@ class WaveModes:
     """The waves of a ring that has `column` as one half, on its first `size` nodes."""
 
     def __init__(self, column: Tensor, size: int) -> None:
-        self._spectrum = torch.fft.fft(torch.cat([column, column[1:-1].flip(0)])).real
-        self.size, self.values, self._length = size, self._spectrum.detach(), len(self._spectrum)
+        self._spectrum: Tensor = torch.fft.fft(torch.cat([column, column[1:-1].flip(0)])).real
+        self.size, self._length = size, len(self._spectrum)
+        self.values: Tensor = self._spectrum.detach()
 
     def keep(self, kept: Tensor) -> None:
         """As `EigenModes.keep`."""

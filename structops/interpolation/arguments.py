@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_sparse', 'check_indices', 'common_batch', 'product_shape', 'has_work', 'Call']
 
-# %% ../../nbs/interpolation/05_arguments.ipynb #eebb07f2
+# %% ../../nbs/interpolation/05_arguments.ipynb #503398d6
 from collections.abc import Sequence
 
 import torch
@@ -64,7 +64,7 @@ def product_shape(indices: Tensor, values: Tensor, rhs: Tensor, *size: int) -> l
         raise shape_error("rhs", f"{tuple(batch)} + (size, columns)", rhs)
     if size and rhs.shape[-2] != rows:
         raise ValueError(f"rhs must have the {rows} rows of indices, got {rhs.shape[-2]}")
-    return [((*batch, check_integer("size", *size, 0) if size else rows, rhs.shape[-1]), dtype)]
+    return [((*batch, check_integer("size", size[0], 0) if size else rows, rhs.shape[-1]), dtype)]
 
 
 def has_work(indices: Tensor, values: Tensor, rhs: Tensor, *size: int) -> bool:

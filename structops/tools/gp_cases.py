@@ -17,7 +17,7 @@ from .rows import Case, Source
 from .terrain import terrain
 from .work import Contenders
 
-# %% ../../nbs/tools/21_gp_cases.ipynb #18806d71
+# %% ../../nbs/tools/21_gp_cases.ipynb #107fba9e
 def line(count: int, device: str = "cpu") -> tuple[Tensor, Tensor]:
     """Uniform points on the unit interval, and their targets."""
     z, noise = Source(device=device).randn(2, count)
@@ -110,7 +110,7 @@ def _fits(device: str) -> Contenders:
 def cases(device: str) -> list[Case]:
     """They are slow, and take few rounds."""
     case = partial(Case, device=device, rounds=2)
-    steps = {
+    steps: dict[str, Callable[[], tuple[Tensor, Tensor]]] = {
         "line, 100,000 points": partial(line, 100_000, device),
         "terrain, 20,000 points": lambda: terrain(20_000, device)[0],
     }

@@ -63,13 +63,14 @@ def test_errors_name_the_argument_and_are_the_same_on_both_paths(row, requires_g
 def test_the_private_operators_refuse_bad_input_too(row, each_backend):
     if row.variant:
         pytest.skip("a variant calls the operator of its first row")
-    for operator, args, _ in private_calls(row, sample(row, torch.float32)).forward:
+    public = sample(row, torch.float32)
+    for operator, args, _ in private_calls(row, public).forward:
         names = [argument.name for argument in operator._schema.arguments]
         calls = list(spoiled_tensors(args, names, row.device))
         if row.structured:  # its arguments are not those of the public function
             for i in positions(args):
                 calls.append((substitute(args, {i: args[i][..., 1:]}), ValueError, names[i]))
-        else:
+        elif len(args) == len(public):
             calls += row.bad_calls(Source())
         for bad, error, _ in calls:
             with pytest.raises(error):
@@ -83,12 +84,14 @@ def test_the_private_operators_refuse_bad_input_too(row, each_backend):
 def test_the_private_backward_refuses_a_gradient_that_does_not_fit(row, each_backend):
     if row.variant or not row.has_backward:
         pytest.skip("it has no backward operator of its own")
-    vjp, (y, *rest, recorded), _ = private_calls(row, sample(row)).backward[-1]
+    vjp, args, _ = private_calls(row, sample(row)).backward[-1]
+    y = args[first := positions(args)[0]]
     for grad in (y[..., :-1], y[:1], y.float(), y.flatten()):
+        bad = substitute(args, {first: grad})
         with pytest.raises(ValueError, match="grad"):
-            vjp(grad, *rest, recorded)
+            vjp(*bad)
         with pytest.raises(RuntimeError):
-            kernel_of(row, vjp)(grad, *rest)
+            kernel_of(row, vjp)(*bad[:-1])
 
 
 @each_row

@@ -17,7 +17,7 @@ from support import (
 )
 
 from structops.runtime.rules import as_tuple
-from structops.tools.check import compare, differentiate, map_tensors
+from structops.tools.check import compare, differentiate, map_tensors, on_device
 
 each_row = each_row_on("cuda")
 
@@ -66,7 +66,7 @@ def test_a_training_step_is_captured_in_a_cuda_graph(row, ordered):
         differentiate(row.function, args, grads)
         with torch.cuda.graph(graph):
             found, _ = differentiate(row.function, args, grads)
-    for i in positions(args):
+    for i in positions(args, integers=True):
         args[i].copy_(others[i])
     for _ in range(2):  # sums must start from zero each time
         graph.replay()
@@ -90,12 +90,13 @@ def test_the_compilers_cuda_graphs(row):
 def test_a_device_that_is_not_the_current_one(row):
     args = many_blocks(row)
     expected, _ = differentiate(row.function, args)
-    moved = map_tensors(lambda x: x.to("cuda:1"), args)
+    moved = on_device(args, "cuda:1")
     found, _ = differentiate(row.function, moved)
     assert torch.cuda.current_device() == 0 and {y.device.index for y in found} == {1}
     assert_agree([y.to("cuda:0") for y in found], expected)
-    with pytest.raises(ValueError, match="must be on the device of"):
-        row.function(moved[0], *args[1:])
+    if sum(isinstance(arg, (torch.Tensor, list)) for arg in args) > 1:
+        with pytest.raises(ValueError, match="must be on the device of"):
+            row.function(moved[0], *args[1:])
 
 
 @each_row

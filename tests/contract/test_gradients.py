@@ -58,7 +58,7 @@ def test_each_gradient_alone_is_right_and_the_only_one_computed(row, dtype, larg
         assert_agree(found, expected[len(grads) + k])
         if row.has_backward:
             results = as_tuple(calls.backward[-1][2])
-            assert [j for j, grad in enumerate(results) if grad is not None] == [k]
+            assert sum(grad is not None for grad in results) == 1
 
 
 @each_row

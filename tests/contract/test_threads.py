@@ -59,8 +59,9 @@ def test_threads_start_only_when_allowed_and_worthwhile():
     code = f"""{PRELUDE}
 def started(threads, **sizes):
     torch.set_num_threads(1)
-    # torch's own products, which `matrix_function` calls, start threads at any size.
-    calls = [draw(i, **sizes) for i, row in enumerate(OPERATORS) if row.name != "matrix_function"]
+    # torch's own products, which these two call, start threads at any size.
+    others = "matrix_function", "interpolated_matmul"
+    calls = [draw(i, **sizes) for i, row in enumerate(OPERATORS) if row.name not in others]
     torch.set_num_threads(threads)
     before = len(os.listdir("/proc/self/task"))
     for call in calls:

@@ -20,7 +20,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, jacrev, jvp, vmap
 
 from structops.runtime.rules import as_tuple
-from structops.tools.check import differentiate, map_tensors
+from structops.tools.check import differentiate, map_tensors, on_device
 from structops.tools.table import OPERATORS
 
 # The transforms end in the same kernels whatever the device, so the emulator would add nothing.
@@ -127,17 +127,17 @@ print("agree")
 @each_row
 def test_export(row):
     args = sample(row, batch=(5,))
-    function, tensors = of_tensors(row.function, args)
+    function, tensors = of_tensors(row.function, args, integers=True)
 
     class Wrapper(torch.nn.Module):
         def forward(self, tensors):
             return function(*tensors)
 
     batch, dims = torch.export.Dim("batch"), row.batch_dims(*args)
-    shapes = tuple(None if dims[i] is None else {dims[i]: batch} for i in positions(args))
+    shapes = tuple(None if dims[i] is None else {dims[i]: batch} for i in positions(args, True))
     program = torch.export.export(Wrapper(), (tensors,), dynamic_shapes=(shapes,))
     assert f"structops.{row.kernels[0]}." in str(program.graph)
-    _, others = of_tensors(row.function, sample(row, batch=(7,), seed=1))
+    _, others = of_tensors(row.function, sample(row, batch=(7,), seed=1), integers=True)
     assert_agree(program.module()(others), function(*others))
 
 
@@ -156,7 +156,7 @@ def test_opcheck(row, dtype, each_backend):
 def test_meta_tensors(row):
     args = sample(row)
     expected, grads = differentiate(row.function, args)
-    on_meta = (map_tensors(lambda x: x.to("meta"), values) for values in (args, grads))
+    on_meta = (on_device(values, "meta") for values in (args, grads))
     found, _ = differentiate(row.function, *on_meta)
     assert [(y.shape, y.dtype, y.is_meta) for y in found] == [
         (y.shape, y.dtype, True) for y in expected

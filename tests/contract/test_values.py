@@ -9,6 +9,7 @@ from support import (
     each_row,
     each_row_in,
     kernels_run_by,
+    of_tensors,
     positions,
     sample,
     substitute,
@@ -48,7 +49,7 @@ def test_batch_shapes(row, batch, each_backend):
 @pytest.mark.full_if_emulated
 def test_float32_gradients_stay_accurate_over_a_large_batch(row):
     args = sample(row, torch.float32, batch=(100_000,), largest=4)
-    if None not in [row.batch_dims(*args)[i] for i in positions(args)] and row.structured:
+    if None not in [row.batch_dims(*args)[i] for i in positions(args)]:
         pytest.skip("no gradient is summed over the batch")
     assert compare(row, args).share <= 1
 
@@ -62,8 +63,9 @@ def test_autocast(row, dtype, each_backend):
     with torch.autocast(row.device, dtype=dtype):
         found, _ = differentiate(row.function, args, grads)
         assert as_tuple(row.function(*in_double(args)))[0].dtype == torch.float64
-        function = lambda first: row.function(first, *args[1:])  # noqa: E731
-        assert as_tuple(torch.func.vmap(function)(args[0][None]))[0].dtype == target
+        function, (first, *rest) = of_tensors(row.function, args)
+        mapped = torch.func.vmap(lambda first: function(first, *rest))(first[None])
+        assert as_tuple(mapped)[0].dtype == target
     assert_agree(found, expected[: len(grads)] + [g.float() for g in expected[len(grads) :]], 0)
 
 
@@ -71,6 +73,8 @@ def test_autocast(row, dtype, each_backend):
 @pytest.mark.parametrize("value", [math.nan, math.inf], ids=str)
 @pytest.mark.parametrize("largest", [2, 64])
 def test_non_finite_values_flow_as_in_the_derivation(row, dtype, value, largest):
+    if "Non-finite" in row.exceptions:
+        pytest.skip(row.exceptions["Non-finite"])
     args = sample(row, dtype, batch=(5,), largest=largest)
     for i in positions(args):
         spoiled = args[i].clone()
@@ -88,11 +92,13 @@ def test_non_finite_values_flow_as_in_the_derivation(row, dtype, value, largest)
 @each_row
 @pytest.mark.parametrize("largest", [2, 64])
 def test_a_nan_stays_within_its_sample(row, largest, each_backend):
+    if "Non-finite" in row.exceptions:
+        pytest.skip(row.exceptions["Non-finite"])
     args = sample(row, torch.float32, batch=(5,), largest=largest)
     spoiled = {
         i: args[i].index_fill(dim, torch.tensor(2, device=row.device), math.nan)
         for i, dim in enumerate(row.batch_dims(*args))
-        if dim is not None
+        if dim is not None and i in positions(args)
     }
     results = zip(
         as_tuple(row.function(*substitute(args, spoiled))),

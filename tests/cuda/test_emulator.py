@@ -16,6 +16,7 @@ ROOT = CudaTarget("butterfly", "emulated").root
 # A row and a batch size at which kernels pass every barrier of the family's files.
 TRIALS = {
     "butterfly": ("butterfly_multiply_tied", 9),
+    "interpolation": ("interp_t_matmul", 3),
     "piecewise": ("learned_nonlin", 99),
     "spectral": ("inv_sqrtm", 9),
 }

@@ -8,7 +8,7 @@ from support import ROWS, assert_agree, deterministic, environment, needs_gpu, p
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import structops
-from structops import interp_matmul, interp_t_matmul, interpolated_matmul
+from structops import interp_matmul, interp_t_matmul
 from structops.tools.check import compare, differentiate
 from structops.tools.interpolation_rows import sparse
 from structops.tools.rows import Source

@@ -20,6 +20,7 @@ WIDTHS = {
 NEON_WORK = {
     "butterfly": ("fmla", "fmadd", 100),
     "piecewise": ("fdiv", "fdiv", 20),
+    "interpolation": ("fmla", "fmadd", 100),
     "spectral": ("fmla", "fmadd", 100),
 }
 WIDE = "-m", "fuzz", "-k", "not emulated"

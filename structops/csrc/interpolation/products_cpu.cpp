@@ -22,6 +22,9 @@ template <class T, int Width, int Count>
 struct Pieces {
   using V = std::conditional_t<Width == 1, T, Vec<T, Width>>;
   static constexpr int kWidth = Width, kCount = Count;
+  // Unrolling all of them would double the time to build.
+  static constexpr bool kUnrolled =
+      sizeof(T) == 4 && (Count == 3 || Width == 1 || Width * Count == 16);
   int64_t first, columns;
 
   int64_t start(int k) const {
@@ -29,8 +32,15 @@ struct Pieces {
   }
 };
 
+// Up to one and a half vectors of 32 bytes are three half vectors: some CPUs split those anyway.
+template <class T>
+bool in_thirds(int64_t columns) {
+  return kVectorBytes == 32 && columns > kLanes<T> && 2 * columns <= 3 * kLanes<T>;
+}
+
 template <class T>
 int width_for(int64_t columns) {
+  if (in_thirds<T>(columns)) return kLanes<T> / 2;
   return 1 << (ceil_log2(std::min<int64_t>(columns, kLanes<T>) + 1) - 1);
 }
 
@@ -39,6 +49,9 @@ template <class T, int Width = kLanes<T>, class Body>
 bool each_pieces(int64_t columns, const Body& body) {
   if constexpr (Width > 1) {
     if (columns < Width) return each_pieces<T, Width / 2>(columns, body);
+  }
+  if constexpr (Width == kLanes<T> && kVectorBytes == 32) {
+    if (in_thirds<T>(columns)) return body(Pieces<T, Width / 2, 3>{0, columns});
   }
   const int64_t count = ceil_div(columns, Width);
   int64_t first = 0;
@@ -53,28 +66,51 @@ bool each_pieces(int64_t columns, const Body& body) {
   return count % 2 == 0 || body(Pieces<T, Width, 1>{count - 1, columns});
 }
 
+// Three cache lines, which is four neighbouring nodes. The offset may be out of range.
+STRUCTOPS_INLINE void prefetch(const void* grid, uint64_t offset) {
+  const char* const line =
+      reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(grid) + offset);
+  __builtin_prefetch(line), __builtin_prefetch(line + 64), __builtin_prefetch(line + 128);
+}
+
 // Some rows of one W. The loops return false at an index that is out of range.
 template <class T, class Index>
 struct Block {
-  const Index* indices;
+  static constexpr int kAhead = 32;
+  const Index *indices, *end;
   const T* values;
   int64_t rows, taps, size;
 
-  Block(const Sparse<T, Index>& w, int64_t matrix, int64_t begin, int64_t end)
+  Block(const Sparse<T, Index>& w, int64_t matrix, int64_t begin, int64_t count)
       : indices(w.indices.data + matrix * w.indices.stride + begin * w.taps),
+        end(indices + (w.rows - begin) * w.taps),
         values(w.values.data + matrix * w.values.stride + begin * w.taps),
-        rows(end - begin),
+        rows(count),
         taps(w.taps),
         size(w.size) {}
 
-  // Calls body(tap, index) along a row.
-  template <class Body>
-  STRUCTOPS_INLINE bool along(int64_t row, Body body) const {
-#pragma GCC unroll 4
-    for (int64_t tap = row * taps, end = tap + taps; tap < end; ++tap) {
-      const int64_t index = indices[tap];
-      if (__builtin_expect(uint64_t(index) >= uint64_t(size), 0)) return false;
-      body(tap, index);
+  // Calls body(value, the tap's row of `grid`) along the next row of W, and moves on. With many
+  // taps the grid is often beyond the cache, so the nodes of a later row are asked for early.
+  template <bool Unrolled, class Node, class Body>
+  STRUCTOPS_INLINE bool along(Node* grid, int64_t stride, Body body) {
+    const auto take = [&](int k) {
+      if (__builtin_expect(uint64_t(int64_t{indices[k]}) >= uint64_t(size), 0)) return false;
+      body(values[k], grid + indices[k] * stride);
+      return true;
+    };
+    const Index* const row_end = indices + taps;
+    if constexpr (Unrolled) {
+      const auto take_four = [&] {
+        return take(0) && take(1) && take(2) && take(3) && (indices += 4, values += 4, true);
+      };
+      if (taps == 4) return take_four();
+      while (row_end - indices >= 4) {
+        if (end - indices > kAhead) prefetch(grid, uint64_t(indices[kAhead]) * stride * sizeof(T));
+        if (!take_four()) return false;
+      }
+    }
+    for (; indices < row_end; ++indices, ++values) {
+      if (!take(0)) return false;
     }
     return true;
   }
@@ -92,11 +128,12 @@ template <class T, class Index, class P>
 STRUCTOPS_LOOP bool gather_block(Block<T, Index> w, P pieces, const T* grid, T* result) {
   for (int64_t row = 0; row < w.rows; ++row, result += pieces.columns) {
     typename P::V sums[P::kCount] = {}, read[P::kCount];
-    const bool fits = w.along(row, [&](int64_t tap, int64_t index) {
-      load_pieces(read, pieces, grid + index * pieces.columns);
+    const bool fits =
+        w.template along<P::kUnrolled>(grid, pieces.columns, [&](T value, const T* node) {
+          load_pieces(read, pieces, node);
 #pragma GCC unroll 4
-      for (int k = 0; k < P::kCount; ++k) sums[k] += w.values[tap] * read[k];
-    });
+          for (int k = 0; k < P::kCount; ++k) sums[k] += value * read[k];
+        });
     if (!fits) return false;
 #pragma GCC unroll 4
     for (int k = 0; k < P::kCount; ++k) store(result + pieces.start(k), sums[k]);
@@ -113,9 +150,7 @@ STRUCTOPS_LOOP bool scatter_block(Block<T, Index> w, P pieces, const T* dense, T
   for (int64_t row = 0; row < w.rows; ++row, dense += pieces.columns) {
     V read[P::kCount];
     load_pieces(read, pieces, dense);
-    const bool fits = w.along(row, [&](int64_t tap, int64_t index) {
-      const T value = w.values[tap];
-      T* sums = padded + index * stride;
+    const bool fits = w.template along<P::kUnrolled>(padded, stride, [&](T value, T* sums) {
 #pragma GCC unroll 4
       for (int k = 0; k < P::kCount; ++k, sums += P::kWidth) {
         store(sums, load<V>(sums) + value * read[k]);
@@ -140,16 +175,16 @@ STRUCTOPS_LOOP bool sample_block(Block<T, Index> w, P pieces, const T* dense, co
   for (int64_t row = 0; row < w.rows; ++row, dense += pieces.columns) {
     V own[P::kCount], read[P::kCount];
     load_pieces(own, pieces, dense);
-    const bool fits = w.along(row, [&](int64_t tap, int64_t index) {
-      load_pieces(read, pieces, grid + index * pieces.columns);
+    const bool fits = w.template along<P::kUnrolled>(grid, pieces.columns, [&](T, const T* node) {
+      load_pieces(read, pieces, node);
       V sum = fresh ? own[kLast] * read[kLast] : V{};
 #pragma GCC unroll 4
       for (int k = 0; k < kLast; ++k) sum += own[k] * read[k];
-      const T before = pieces.first > 0 ? result[tap] : 0;
+      const T before = pieces.first > 0 ? *result : 0;
       if constexpr (P::kWidth > 1) {
-        result[tap] = before + lane_sum(sum);
+        *result++ = before + lane_sum(sum);
       } else {
-        result[tap] = before + sum;
+        *result++ = before + sum;
       }
     });
     if (!fits) return false;
@@ -163,7 +198,7 @@ bool each_block(const Sparse<T, Index>& w, int64_t begin, int64_t end, const Bod
   while (begin < end) {
     const int64_t matrix = begin / w.rows, row = begin % w.rows;
     const int64_t count = std::min({kBlockRows, w.rows - row, end - begin});
-    const Block<T, Index> block(w, matrix, row, row + count);
+    const Block<T, Index> block(w, matrix, row, count);
     const auto with = [&](auto pieces) { return body(block, pieces, matrix, row); };
     if (!each_pieces<T>(w.columns, with)) return false;
     begin += count;
