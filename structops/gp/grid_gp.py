@@ -31,7 +31,7 @@ from structops.runtime.arguments import (
 )
 from ..runtime.precision import REAL_DTYPES, check_dtypes, widened
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #03880c88
+# %% ../../nbs/gp/04_grid_gp.ipynb #a46bb372
 class GridGP(nn.Module):
     """Gaussian process regression in 1 to 3 dimensions, with zero mean, on any number of points.
 
@@ -113,6 +113,10 @@ class GridGP(nn.Module):
         check_inside("x", points, self.bounds.unbind())
         return points
 
+    def _widened(self, points: Tensor) -> Tensor:
+        """Checked points in float64. One on a bound in its own dtype may be a hair outside it."""
+        return points.double().clamp(*self.bounds.unbind(1))
+
     def _gather(self, x: Tensor, y: Tensor) -> Tensor:
         points = self._points(x)
         check_dtypes({"y": y}, REAL_DTYPES)
@@ -120,11 +124,11 @@ class GridGP(nn.Module):
             raise shape_error("x", f"(N, {points.shape[-1]})", x)
         if y.shape != points.shape[:1]:
             raise shape_error("y", f"({len(points)},)", y)
-        dtype = torch.promote_types(points.dtype, y.dtype)
         if y.device != points.device:
             raise ValueError(f"y must be on the device of x, {x.device}, got {y.device}")
-        grids = [grid.to(points.dtype) for grid in self._grids()]
-        found = cubic_statistics(grids, points.to(dtype), y.to(dtype))
+        found = torch.zeros_like(self.statistics).flatten(0, -2)
+        for part, targets in zip(points.split(2**20), y.split(2**20), strict=True):
+            found += cubic_statistics(self._grids(), self._widened(part), targets.double())
         if not found[:, -1].sum().isfinite():
             raise ValueError(
                 f"y must be finite, got {y[y.abs().nan_to_num(math.inf).argmax()].item()}"
@@ -168,8 +172,26 @@ class GridGP(nn.Module):
         self.count.fill_(len(y))
         if steps and len(y):
             floor = 1e-6 * float(self.statistics[..., -1].sum()) / len(y) or 1e-12
-            maximise(partial(self._objective, floor), list(self.parameters()), steps, progress)
+            with torch.inference_mode(False):
+                self._widen_lengthscales()
+                maximise(partial(self._objective, floor), list(self.parameters()), steps, progress)
         return self
+
+    def _widen_lengthscales(self) -> None:
+        """A kernel that dies within a cell is white noise on the grid, and has no gradient."""
+        kernels = [k for k in self.kernel.modules() if getattr(k, "has_lengthscale", False)]
+        kernels = [k for k in kernels if k.raw_lengthscale.requires_grad]
+        with torch.no_grad():
+            for _ in range(64):
+                columns = [self._column(a, 2) for a in range(len(self.grid_size))]
+                dead = self.bounds.new_tensor([float(c[1].abs() < 0.1 * c[0]) for c in columns])
+                if not dead.any():
+                    return
+                for kernel in kernels:
+                    own = dead if kernel.lengthscale.shape[-1] == len(dead) else dead.max()
+                    wider = kernel.lengthscale * (1 + own).to(kernel.lengthscale)
+                    if (wider < kernel.raw_lengthscale_constraint.upper_bound).all():
+                        kernel.lengthscale = wider
 
     def _objective(self, least_noise: float) -> Tensor:
         if self.raw_noise.requires_grad and self.noise < least_noise:
@@ -185,7 +207,8 @@ class GridGP(nn.Module):
 
     def _cached_posterior(self) -> Posterior:
         limits = torch.tensor([self.max_direct, self.max_iterations])
-        state = [limits, *self.state_dict().values()]
+        columns = [self._column(a, n) for a, n in enumerate(self.grid_size)]
+        state = [limits, self.noise, self.count, self.statistics, *columns]
         known = self._cache[0] if self._cache else []
         pairs = zip(known, state, strict=False)
         if not (self._cache and len(known) == len(state) and all(a.equal(b) for a, b in pairs)):
@@ -203,13 +226,13 @@ class GridGP(nn.Module):
         with torch.inference_mode(False), torch.no_grad():
             posterior = self._cached_posterior()
         grids, on_grid, means, variances = (
-            [g.to(points.dtype) for g in self._grids()],
+            self._grids(),
             posterior.on_grid(),
             [],
             [],
         )
         for part in points.flatten(0, -2).split(2**22 // 4 ** len(grids)):
-            indices, values = cubic_interpolation(grids, part.double())
+            indices, values = cubic_interpolation(grids, self._widened(part))
             means.append(interp_matmul(indices, values, on_grid))
             if return_std:
                 variances.append(posterior.variances(indices, values.detach()))

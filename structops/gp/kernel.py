@@ -62,9 +62,23 @@ class Axis:
             return operators.ToeplitzLinearOperator(factor)
         return to_linear_operator(toeplitz(factor))
 
-# %% ../../nbs/gp/02_kernel.ipynb #3e2c5cc8
+# %% ../../nbs/gp/02_kernel.ipynb #ae11e35b
 class PredictionStrategy(DefaultPredictionStrategy):  # type: ignore[misc]
     """GPyTorch's general strategy, with variances that stay positive."""
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: Any, test_train_covar: Any
+    ) -> Any:
+        cross = test_train_covar
+        if gpytorch.settings.detach_test_caches.on() and isinstance(
+            cross, InterpolatedLinearOperator
+        ):
+            # As with the stock cache, the mean has a gradient for the test points alone.
+            right = cross.right_interp_indices, cross.right_interp_values.detach()
+            left = cross.left_interp_indices, cross.left_interp_values
+            cross = type(cross)(cross.base_linear_op.detach(), *left, *right)
+        mean = self.exact_predictive_mean(test_mean, cross)
+        return mean, self.exact_predictive_covar(test_test_covar, test_train_covar)
 
     def exact_predictive_covar(self, test_test_covar: Any, test_train_covar: Any) -> Any:
         covariance = super().exact_predictive_covar(test_test_covar, test_train_covar)
@@ -78,7 +92,7 @@ class PredictionStrategy(DefaultPredictionStrategy):  # type: ignore[misc]
             return covariance
         return operators.SumLinearOperator(covariance, operators.DiagLinearOperator(lacking))
 
-# %% ../../nbs/gp/02_kernel.ipynb #eb9b0569
+# %% ../../nbs/gp/02_kernel.ipynb #139367fb
 class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type: ignore[misc]
     """Interpolates a stationary kernel from a grid (SKI). It takes GPyTorch's arguments.
 
@@ -121,9 +135,10 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
             bounds.append((low - margin, high + margin))
         self.grid_bounds = tuple(bounds)
         self.update_grid(create_grid(self.grid_sizes, bounds, device=x.device, dtype=x.dtype))
-        self.has_initialized_grid.fill_(True)
 
-    def _axes_for(self, x: Tensor) -> list[Axis]:
+    def _axes_for(self, parts: Sequence[Tensor]) -> list[Axis]:
+        """For the points (count, d) of the rows and, if they differ, of the columns."""
+        x = torch.cat(list(parts))
         if not self.grid_is_dynamic:
             check_inside("inputs", x, self.grid)
             return [Axis(grid) for grid in self.grid]
@@ -131,8 +146,10 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
             check_inside(
                 "inputs", x, [x.new_tensor([-1, 1]) * torch.finfo(x.dtype).max] * self.num_dims
             )
-        if len(x) and (self.training or not self.has_initialized_grid):
-            self._follow(x)
+        if len(parts[-1]) and (self.training or not self.has_initialized_grid):
+            # An untrained ExactGP shows which are its training inputs by putting them in x2.
+            self._follow(x if self.training else parts[-1])
+            self.has_initialized_grid.fill_(self.training or len(parts) > 1)
         return [Axis(grid, x[:, a]) for a, grid in enumerate(self.grid)]
 
     def _compute_grid(self, inputs: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
@@ -165,7 +182,7 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
         for x in inputs:
             if x.shape[-1] != self.num_dims:
                 raise shape_error("inputs", f"(..., count, {self.num_dims})", x)
-        axes = self._axes_for(torch.cat([x.detach().reshape(-1, self.num_dims) for x in inputs]))
+        axes = self._axes_for([x.detach().reshape(-1, self.num_dims) for x in inputs])
         base = self._inducing_forward(axes, x1.dtype, **params)
         if last_dim_is_batch and base.dim() > 2:
             base = base.unsqueeze(-3)

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Modes', 'LONGEST_DENSE', 'LONGEST_RING', 'EigenModes', 'WaveModes', 'modes_of', 'Basis']
 
-# %% ../../nbs/gp/05_modes.ipynb #e1a5b285
+# %% ../../nbs/gp/05_modes.ipynb #accdf086
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from .axes import toeplitz
 
-# %% ../../nbs/gp/05_modes.ipynb #972c2da1
+# %% ../../nbs/gp/05_modes.ipynb #e18e4776
 class EigenModes:
     """The eigenvectors of an axis whose kernel has this first `column`."""
 
@@ -39,17 +40,19 @@ class EigenModes:
         self.values = self.values[kept]
         self._vectors = self._vectors[:, kept] * self.values.sqrt()
 
-    def expand(self, x: Tensor) -> Tensor:
-        return x @ self._vectors.T
+    def expand(self, x: Tensor, motion: Tensor | None = None) -> Tensor:
+        return x @ (self._vectors if motion is None else motion).T
 
     def reduce(self, x: Tensor) -> Tensor:
         return x @ self._vectors
 
-    def change(self) -> Tensor:
-        inverse = self._vectors / self.values
-        return inverse.T @ self._matrix @ inverse
+    def motion(self) -> Tensor:
+        return self._matrix @ (self._vectors / self.values)
 
-# %% ../../nbs/gp/05_modes.ipynb #5fa80cdd
+    def change(self, motion: Tensor) -> Tensor:
+        return (self._vectors / self.values).T @ motion
+
+# %% ../../nbs/gp/05_modes.ipynb #9bea8d44
 def _hartley(x: Tensor, length: int) -> Tensor:
     spectrum: Tensor = torch.fft.fft(x, length, norm="ortho")
     return spectrum.real - spectrum.imag
@@ -67,17 +70,21 @@ class WaveModes:
         """As `EigenModes.keep`."""
         self._kept, self.values = kept.nonzero()[:, 0], self.values[kept]
 
-    def expand(self, x: Tensor) -> Tensor:
+    def expand(self, x: Tensor, motion: Tensor | None = None) -> Tensor:
         ring = x.new_zeros((*x.shape[:-1], self._length))
-        ring[..., self._kept] = x * self.values.sqrt()
+        ring[..., self._kept] = x * (self.values.sqrt() if motion is None else motion)
         return _hartley(ring, self._length)[..., : self.size]
 
     def reduce(self, x: Tensor) -> Tensor:
         return _hartley(x, self._length)[..., self._kept] * self.values.sqrt()
 
-    def change(self) -> Tensor:
+    def motion(self) -> Tensor:
+        """The waves' amplitudes, as their shapes do not move."""
+        return self._spectrum[self._kept] / self.values.sqrt()
+
+    def change(self, motion: Tensor) -> Tensor:
         """Its diagonal."""
-        return self._spectrum[self._kept] / self.values
+        return motion / self.values.sqrt()
 
 
 Modes = EigenModes | WaveModes
@@ -102,7 +109,7 @@ def modes_of(column_of: Callable[[int], Tensor], size: int) -> Modes:
         half *= 2
     return EigenModes(column_of(size))
 
-# %% ../../nbs/gp/05_modes.ipynb #ba546054
+# %% ../../nbs/gp/05_modes.ipynb #b5f1e5c8
 class Basis:
     """S for the whole grid, without modes whose eigenvalues add up to less than `negligible`.
 
@@ -120,9 +127,14 @@ class Basis:
         self.values = reduce(torch.kron, [axis.values for axis in axes])
         self.needed = _beyond(self.values, negligible)
 
-    def expand(self, x: Tensor) -> Tensor:
-        """S x, for each row of `x`."""
-        return _along([axis.expand for axis in self.axes], x, self.box)
+    def expand(self, x: Tensor, motions: Sequence[Tensor] = ()) -> Tensor:
+        """S x for each row of `x`; or B x, given the axes' `motions`."""
+        pairs = zip_longest(self.axes, motions)
+        return _along([partial(axis.expand, motion=B) for axis, B in pairs], x, self.box)
+
+    def changes(self, motions: Sequence[Tensor]) -> list[Tensor]:
+        """Each axis's D."""
+        return [axis.change(B) for axis, B in zip(self.axes, motions, strict=True)]
 
     def reduce(self, x: Tensor) -> Tensor:
         """Sᵀ x."""

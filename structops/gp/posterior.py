@@ -18,23 +18,38 @@ from .modes import Basis
 from ..interpolation.products import interp_matmul, interp_t_matmul
 from ..interpolation.statistics import band_indices
 
-# %% ../../nbs/gp/06_posterior.ipynb #2af0dfaa
+# %% ../../nbs/gp/06_posterior.ipynb #f2ef2e3e
 class Posterior:
     """What both solvers share. Vectors are rows, on the grid or on the basis's box of modes."""
 
     mean: Tensor
+    solved: Tensor | int = 1  # which modes of the box take part
 
     def __init__(self, basis: Basis, statistics: Tensor, count: int, noise: Tensor) -> None:
         self.basis, self.count, self.noise, self.variance = basis, count, noise, noise.item()
         self.band = band_indices(basis.sizes, noise.device), statistics[:, :-2].contiguous()
-        self.beta = basis.reduce(statistics[None, :, -2]) / self.variance
+        self.targets = statistics[None, :, -2] / self.variance
+        self.beta = basis.reduce(self.targets)
         self.squares = statistics[:, -1].sum() / self.variance
         self.chunk = max(1, 2**21 // max(len(statistics), len(basis.values)))  # vectors at a time
 
+    def fitted(self, w: Tensor) -> Tensor:
+        """WᵀW S w / σ²."""
+        return interp_matmul(*self.band, self.basis.expand(w).T).T / self.variance
+
     def data_term(self, w: Tensor) -> Tensor:
         """T w."""
-        on_grid = interp_matmul(*self.band, self.basis.expand(w).T)
-        return self.basis.reduce(on_grid.T) / self.variance
+        return self.basis.reduce(self.fitted(w))
+
+    def turning(self, motions: Sequence[Tensor], v: Tensor, w: Tensor) -> Tensor | float:
+        """Zero, with the gradient of Σ vᵀ R w. That is taken at once, so no vector is kept."""
+        if not any(B.requires_grad for B in motions):
+            return 0.0
+        basis, leaves = self.basis, [B.detach().requires_grad_() for B in motions]
+        within = basis.reduce(v) * self.solved * basis.changed(basis.changes(leaves), w)
+        grads = torch.autograd.grad((v * basis.expand(w, leaves)).sum() - within.sum(), leaves)
+        pairs = zip(motions, grads, strict=True)
+        return torch.stack([((B - B.detach()) * grad).sum() for B, grad in pairs]).sum()
 
     def on_grid(self) -> Tensor:
         """The posterior mean at the nodes."""
@@ -44,28 +59,30 @@ class Posterior:
         """The posterior variance at the points that these rows of W interpolate."""
         raise NotImplementedError
 
-    def traces(self, changes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """log det M, and tr(E D)."""
+    def traces(self, motions: Sequence[Tensor], changes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """log det M; and tr(E D), with the gradient of the trace that has R as well."""
         raise NotImplementedError
 
     def log_likelihood(self) -> Tensor:
         """log p(y), with its gradient."""
-        w, changes = self.mean, [axis.change() for axis in self.basis.axes]
-        (log_det, explained), q = self.traces(changes), self.squares - (self.beta * w).sum()
+        w, motions = self.mean, [axis.motion() for axis in self.basis.axes]
+        changes, q = self.basis.changes(motions), self.squares - (self.beta * w).sum()
+        log_det, explained = self.traces(motions, changes)
         value = q + log_det + self.count * math.log(2 * math.pi * self.variance)
         for_noise = q - (w * w).sum() - self.count + explained.detach()
         twice = (
             (w * self.basis.changed(changes, w)).sum() - explained + for_noise * self.noise.log()
         )
+        twice = twice + 2 * self.turning(motions, self.targets - self.fitted(w), w)
         return (twice - twice.detach() - value) / 2
 
-# %% ../../nbs/gp/06_posterior.ipynb #a491fe87
+# %% ../../nbs/gp/06_posterior.ipynb #4434662b
 class Direct(Posterior):
     """Exact, by Cholesky factorisation on the needed modes."""
 
     def __init__(self, basis: Basis, statistics: Tensor, count: int, noise: Tensor) -> None:
         super().__init__(basis, statistics, count, noise)
-        self.modes = basis.needed.nonzero()[:, 0]
+        self.solved, self.modes = basis.needed, basis.needed.nonzero()[:, 0]
         self.identity = torch.eye(len(self.modes), dtype=noise.dtype, device=noise.device)
         rows = [
             self.data_term(self._boxed(w))[:, self.modes] for w in self.identity.split(self.chunk)
@@ -97,14 +114,23 @@ class Direct(Posterior):
             )
         return total
 
-    def traces(self, changes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def traces(self, motions: Sequence[Tensor], changes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         # M⁻¹T keeps the digits of weak modes, which I − M⁻¹ would cancel.
         product = torch.cholesky_solve(self.T, self.factor)
         for D, k in zip(changes, torch.unravel_index(self.modes, self.basis.box), strict=True):
             product = product * (D[k] * (k[:, None] == k) if D.dim() == 1 else D[k][:, k])
-        return 2 * self.factor.diagonal().log().sum(), product.sum()
+        explained = product.sum()
+        if any(B.requires_grad for B in motions):
+            inverse = torch.cholesky_inverse(self.factor)
+            for x, w in zip(
+                inverse.split(self.chunk), self.identity.split(self.chunk), strict=True
+            ):
+                explained = explained + 2 * self.turning(
+                    motions, self.fitted(self._boxed(x)), self._boxed(w)
+                )
+        return 2 * self.factor.diagonal().log().sum(), explained
 
-# %% ../../nbs/gp/06_posterior.ipynb #e2c236e6
+# %% ../../nbs/gp/06_posterior.ipynb #14f17bfe
 class Iterative(Posterior):
     """By preconditioned conjugate gradients, with stochastic traces."""
 
@@ -131,7 +157,7 @@ class Iterative(Posterior):
             found.append((s * self._solve(s / norms, 1e-3)[0] * norms).sum(1))
         return torch.cat(found)
 
-    def traces(self, changes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def traces(self, motions: Sequence[Tensor], changes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         diagonal = reduce(
             torch.kron, [D if D.dim() == 1 else D.diagonal().clone() for D in changes]
         )
@@ -144,5 +170,6 @@ class Iterative(Posterior):
             x, logarithms = self._solve(z, 1.0)
             log_det = log_det + logarithms().sum() / self.probes
             missed = (z / self.P - x) * self.basis.changed(changes, z / self.P)
-            explained = explained + missed.sum() / self.probes
+            turned = self.turning(motions, self.fitted(x), z / self.P)
+            explained = explained + (missed.sum() + 2 * turned) / self.probes
         return log_det, explained

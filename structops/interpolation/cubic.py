@@ -48,7 +48,7 @@ def axis_weights(x: Tensor, nodes: Tensor, slope: bool = False) -> tuple[Tensor,
     weights = weights.where(cell < last - 1, torch.cat([zero, a + d, b - 3 * d, c + 3 * d], -1))
     return (cell.long() - 1).clamp(0, last - 3) + torch.arange(4, device=x.device), weights
 
-# %% ../../nbs/interpolation/02_cubic.ipynb #dc4af344
+# %% ../../nbs/interpolation/02_cubic.ipynb #814925f7
 def stencil(
     points: Tensor, nodes: Tensor, sizes: Sequence[int], slope: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -65,8 +65,8 @@ def stencil(
 
 
 def stencil_backward(
-    _: None,
     g: Tensor,
+    _: None,
     points: Tensor,
     nodes: Tensor,
     sizes: Sequence[int],
@@ -78,7 +78,7 @@ def stencil_backward(
     slopes = (stencil(points, nodes, sizes, a)[1] for a in range(len(sizes)))
     return torch.stack([(g * slope).sum(-1) for slope in slopes], -1), None
 
-# %% ../../nbs/interpolation/02_cubic.ipynb #9437e335
+# %% ../../nbs/interpolation/02_cubic.ipynb #6e609fc9
 def uneven(axis: Tensor, eps: float) -> Tensor:
     """Which nodes of an axis are out of place."""
     axis = axis if axis.device.type == "mps" else axis.double()
@@ -116,9 +116,8 @@ def _derivation(
     indices, values = stencil(points, nodes, sizes)
     axes = enumerate(nodes.split(list(sizes)))
     bad = torch.stack([_outside(points[..., a], x) | uneven(x, eps).any() for a, x in axes], -1)
-    return indices, values * values.new_ones((*bad.shape[:-1], 1)).gather(
-        -1, bad.any(-1, True).long()
-    )
+    one = values.new_ones((*bad.shape[:-1], 1)).gather(-1, bad.any(-1, True).long())
+    return values * one, indices
 
 
 def cubic_shape(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float) -> list[Spec]:
@@ -134,7 +133,7 @@ def cubic_shape(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float)
     if d > 2 and math.prod(sizes) > 2**62:
         raise ValueError(f"grids must have at most 2^62 nodes together, got {tuple(sizes)}")
     shape = (*points.shape[:-1], 4**d)
-    return [(shape, torch.long), (shape, dtype)]
+    return [(shape, dtype), (shape, torch.long)]
 
 
 _operator = register(
@@ -146,6 +145,7 @@ _operator = register(
     backward=stencil_backward,
     check=_check,
     covers=lambda points, nodes, sizes, eps: len(sizes) <= 4 and points.numel() > 0,
+    inert=("nodes",),
     takes_none=True,
     autocast="float32",
 )
@@ -170,7 +170,7 @@ def grid_arguments(grids: Sequence[Tensor], points: Tensor) -> tuple[Tensor, lis
     nodes = torch.cat([grid.detach().to(points.dtype) for grid in grids])
     return nodes, [grid.shape[0] for grid in grids], eps
 
-# %% ../../nbs/interpolation/02_cubic.ipynb #1539d916
+# %% ../../nbs/interpolation/02_cubic.ipynb #2c2a47f2
 def cubic_interpolation(grids: Sequence[Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
     """The `indices` and `values`, both (..., 4^d), that interpolate a grid at `points` (..., d).
 
@@ -183,5 +183,5 @@ def cubic_interpolation(grids: Sequence[Tensor], points: Tensor) -> tuple[Tensor
     """
     dtype = check_alike(**after_autocast({"points": points}))
     points = widened(points)
-    indices, values = _operator(points, *grid_arguments(grids, points))
+    values, indices = _operator(points, *grid_arguments(grids, points))
     return indices, rounded(values, dtype)

@@ -153,7 +153,7 @@ def _bad_points(source: Source) -> list[BadCall]:
         *(BadCall(([grid], bad), ValueError, "points") for bad in points),
     ]
 
-# %% ../../nbs/tools/19_interpolation_rows.ipynb #3f5b63fc
+# %% ../../nbs/tools/19_interpolation_rows.ipynb #de7e7aa0
 _row = partial(
     Row,
     family="interpolation",
@@ -168,7 +168,9 @@ OPERATORS = [
         "interp_matmul",
         function=structops.interp_matmul,
         sample=_product,
-        oracle=lambda indices, values, rhs: dense(indices, values, rhs.shape[-2]) @ rhs,
+        oracle=lambda indices, values, rhs: (
+            dense(indices, values, rhs.shape[-min(2, rhs.dim())]) @ rhs
+        ),
         bad_calls=_bad_product,
         cases=CASES,
     ),
@@ -186,6 +188,9 @@ OPERATORS = [
         oracle=_dense_sandwich,
         bad_calls=_bad_sandwich,
         kernels=("interp_t_matmul", "interp_matmul", "interp_matmul_vjp", "interp_t_matmul_vjp"),
+        exceptions={
+            "Autocast": "A backward that is itself run under it casts the product with `base`."
+        },
     ),
     _row(
         "cubic_interpolation",

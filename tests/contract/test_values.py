@@ -60,8 +60,12 @@ def test_autocast(row, dtype, each_backend):
     args = sample(row, torch.float32)
     target = {"product": dtype, "float32": torch.float32, None: torch.float32}[row.autocast]
     expected, grads = differentiate(row.function, map_tensors(lambda a: a.to(target), args))
-    with torch.autocast(row.device, dtype=dtype):
-        found, _ = differentiate(row.function, args, grads)
+    cast = torch.autocast(row.device, dtype=dtype)
+    if "Autocast" in row.exceptions:
+        found, _ = differentiate(cast(row.function), args, grads)
+    else:
+        found, _ = cast(differentiate)(row.function, args, grads)
+    with cast:
         assert as_tuple(row.function(*in_double(args)))[0].dtype == torch.float64
         function, (first, *rest) = of_tensors(row.function, args)
         mapped = torch.func.vmap(lambda first: function(first, *rest))(first[None])

@@ -38,13 +38,26 @@ def small(**options):
         (scaled(RBFKernel, 0.05), [401], {}),
         (scaled(MaternKernel, 0.2, nu=1.5), [600], {}),
         (scaled(PeriodicKernel, 1.0), [200], {}),
+        (scaled(PeriodicKernel, 1.0), [200], {"max_direct": 0}),
+        (scaled(PeriodicKernel, 2.0), [70, 60], {}),
         (scaled(RBFKernel, 0.05), [5000], {}),
         (scaled(MaternKernel, 0.1), [3000], {"max_direct": 0}),
         (scaled(RBFKernel, torch.tensor([0.1, 0.3]), ard_num_dims=2), [90, 50], {}),
         (scaled(RBFKernel, 0.15), [60, 60], {"max_direct": 0}),
         (scaled(RBFKernel, 0.6), [14, 15, 16], {}),
     ],
-    ids=["1-D", "Matérn", "periodic", "long", "long iterative", "2-D", "2-D iterative", "3-D"],
+    ids=[
+        "1-D",
+        "Matérn",
+        "periodic",
+        "periodic iterative",
+        "periodic 2-D",
+        "long",
+        "long iterative",
+        "2-D",
+        "2-D iterative",
+        "3-D",
+    ],
 )
 def test_it_matches_an_exact_gp_to_one_percent(kernel, size, options):
     (x, y), (test, _) = data(2000, len(size)), data(30, len(size), seed=1)
@@ -187,3 +200,25 @@ def test_on_a_gpu(max_direct):
     found = [result.cpu() for result in there.predict(x[:9].cuda(), return_std=True)]
     assert_agree(found, here.predict(x[:9], return_std=True), 1e-3)
     assert there.fit(x.cuda(), y.cuda(), steps=2).noise.isfinite()
+
+
+def test_fit_learns_in_any_units_and_in_inference_mode():
+    x, y = data(2000, 1)
+    model = GridGP(ScaleKernel(RBFKernel()), 64, [(0, 3650)])
+    with torch.inference_mode():
+        model.fit(3650 * x, y, progress=False)
+    assert 500 < model.kernel.base_kernel.lengthscale < 2000
+
+
+def test_predictions_follow_a_new_kernel_with_the_same_parameters():
+    x, y = data(200, 2)
+    model = small().partial_fit(x, y)
+    before, model.kernel = model(x), scaled(MaternKernel, 0.2, nu=0.5)
+    assert (model(x) - before).abs().max() > 0.05
+
+
+def test_the_grid_is_the_same_for_both_precisions():
+    x, y = data(200, 1)
+    x = (20000.2 + 1.2 * x).float()
+    model = GridGP(scaled(RBFKernel, 0.01), 512, [(20000.1, 20001.5)]).partial_fit(x, y)
+    assert_close(model(x), model(x.double()).float())

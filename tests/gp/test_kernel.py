@@ -111,11 +111,16 @@ def test_a_training_step_with_the_preconditioner_follows_the_exact_one():
 @pytest.mark.parametrize("fast", [False, True])
 def test_variances_are_never_negative(fast):
     x = torch.rand(700, 1)
-    kernel = ScaleKernel(GridInterpolationKernel(rbf(0.5), 30, 1)).initialize(outputscale=100.0)
-    model = exact_gp(kernel, x, x[:, 0], noise=2e-4).eval()
+    kernel = ScaleKernel(GridInterpolationKernel(rbf(0.5), 30, 1)).initialize(outputscale=10.0)
+    model = exact_gp(kernel, x, x[:, 0], noise=1e-3).eval()
     with torch.no_grad(), gpytorch.settings.fast_pred_var(fast):
         posterior = model(torch.linspace(0, 1, 300))
     assert (posterior.lazy_covariance_matrix.diagonal() > 0).all()
+    # A prior that is too small stands in for rounding, which differs between machines.
+    test = torch.rand(9, 1)
+    prior, cross = 0.99 * kernel(test).to_dense(), kernel(test, x).evaluate_kernel()
+    with torch.no_grad(), gpytorch.settings.fast_pred_var(fast):
+        assert (model.prediction_strategy.exact_predictive_covar(prior, cross).diagonal() > 0).all()
 
 
 def test_checkpoints_fantasies_and_new_data():
@@ -167,3 +172,19 @@ def test_bad_inputs():
     ]:
         with pytest.raises(ValueError, match=f"^inputs must .*{message}"):
             kernel(torch.tensor(x)).to_dense()
+
+
+def test_an_untrained_sum_of_kernels_takes_its_grid_from_the_training_inputs():
+    x, test, means = torch.rand(200, 1).double(), torch.tensor([0.2, 0.5, 3.5]).double(), []
+    for count in (2, 3):
+        kernel = GridInterpolationKernel(rbf(0.1), 30, 1) + LinearKernel()
+        means.append(exact_gp(kernel, x, (9 * x[:, 0]).sin()).eval()(test[:count]).mean[:2])
+    assert_close(*means)
+
+
+def test_the_mean_has_a_gradient_for_the_test_points_alone():
+    ours, exact = (model.eval() for model in models(100, 1))
+    test = torch.tensor([0.3, 0.6], dtype=torch.float64)
+    assert not ours(test).mean.requires_grad
+    test.requires_grad_()
+    assert_agree(*(torch.autograd.grad(m(test).mean.sum(), test) for m in (ours, exact)), 0.01)

@@ -196,10 +196,10 @@ std::tuple<Tensor, Tensor> cubic(Tensor points, Tensor nodes, Shape sizes, doubl
     kernels.weights(job, written<int64_t>(indices), written<decltype(zero)>(values),
                     device.executor());
   });
-  return {indices, values};
+  return {values, indices};
 }
 
-std::tuple<Gradient, Gradient> cubic_backward(Gradient, Gradient grad, Tensor points, Tensor nodes,
+std::tuple<Gradient, Gradient> cubic_backward(Gradient grad, Gradient, Tensor points, Tensor nodes,
                                               Shape sizes, double eps, int64_t needs) {
   const Placed placed(points, nodes, sizes, eps, kMostAxes);
   STRUCTOPS_REQUIRE(grad && shape_of(*grad) == placed.taps);
@@ -243,7 +243,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) {
   m.def("interp_t_matmul_vjp(Tensor grad, " STRUCTOPS_W
         ", int size, int needs) -> (Tensor?, Tensor?, Tensor?)");
   m.def("cubic_interpolation(Tensor points, " STRUCTOPS_GRID ") -> (Tensor, Tensor)");
-  m.def("cubic_interpolation_vjp(Tensor? unused, Tensor? grad, Tensor points, " STRUCTOPS_GRID
+  m.def("cubic_interpolation_vjp(Tensor? grad, Tensor? unused, Tensor points, " STRUCTOPS_GRID
         ", int needs) -> (Tensor?, Tensor?)");
   m.def("cubic_statistics(Tensor points, Tensor targets, " STRUCTOPS_GRID
         ", bool deterministic) -> Tensor");
