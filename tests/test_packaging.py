@@ -56,7 +56,7 @@ def install(venv, *arguments):
     python("-m", "pip", "install", *arguments, executable=venv / "bin/python", env=env)
 
 
-def check_installed(venv, scratch):
+def check_installed(venv, scratch, *command):
     settings = {"STRUCTOPS_CACHE_DIR": scratch / "cache", "STRUCTOPS_PREBUILT_DIR": None}
     env = environment(STRUCTOPS_BACKEND="native", PYTHONPATH=None, **settings)
     result = python("-c", USE, executable=venv / "bin/python", env=env, cwd=scratch)
@@ -68,7 +68,7 @@ def check_installed(venv, scratch):
         for root in (package.parent, ROOT / "structops")
     ]
     assert sources[0] == sources[1]
-    checked = python(executable=venv / "bin/structops", env=env, cwd=scratch)
+    checked = python(*command, executable=venv / "bin/structops", env=env, cwd=scratch)
     assert "All operators agree" in checked.stdout
 
 
@@ -79,7 +79,7 @@ def test_the_wheel_works_with_only_its_declared_dependencies(dist, tmp_path):
     [metadata] = site.glob("structops-*.dist-info")
     link_dependencies(importlib.metadata.PathDistribution(metadata).requires, site)
     (venv / "bin/ninja").symlink_to(shutil.which("ninja", path=Path(sys.executable).parent))
-    check_installed(venv, tmp_path)
+    check_installed(venv, tmp_path, "check", "butterfly")
 
 
 @pytest.mark.full

@@ -99,6 +99,7 @@ LIMITS = {
 @pytest.mark.fuzz
 @pytest.mark.parametrize("limit", LIMITS)
 @pytest.mark.parametrize("ordered", [False, True], ids=["atomic", "deterministic"])
+@pytest.mark.full
 def test_it_keeps_within_an_emulated_devices_limits(limit, ordered):
     with emulated("butterfly", **LIMITS[limit]), deterministic(ordered):
         check(UNTIED, untied(Source(batch=(5,)), 12, nblocks=2, cut=3))

@@ -40,9 +40,13 @@ def run_tests(*selection, **settings):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_check_passes_at_other_widths(width):
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.full] * (name != "butterfly")) for name in families()],
+)
+def test_check_passes_at_other_widths(width, family):
     env = environment(STRUCTOPS_BACKEND="native", **other_width(width))
-    assert "All operators agree" in python("-m", "structops", "check", env=env).stdout
+    assert "All operators agree" in python("-m", "structops", "check", family, env=env).stdout
 
 
 @pytest.mark.full

@@ -35,7 +35,7 @@ def test_check_fails_on_a_wrong_kernel(name, factor, capsys, monkeypatch):
 
 def test_without_a_compiler(tmp_path):
     env = environment(CXX=tmp_path / "absent", STRUCTOPS_PREBUILT_DIR=tmp_path)
-    checked = python("-m", "structops", env=env)
+    checked = python("-m", "structops", "check", "piecewise", env=env)
     assert " derivation " in checked.stdout and " kernel " not in checked.stdout
     report = python("-m", "structops", "doctor", env=env, status=1).stdout
     assert "FIX" in report and "Install g++" in " ".join(report.split())
