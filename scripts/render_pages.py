@@ -5,12 +5,13 @@ exported cells, which here are the derivations. With --readme, writes README.md 
 """
 
 import ast
+import multiprocessing.context
 import os
 import re
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -39,7 +40,9 @@ def executed(path: Path) -> list[nbformat.NotebookNode]:
                 outputs = shell.run(cell.source)
                 if shell.exc:
                     raise RuntimeError(f"in {path}:\n{cell.source}") from shell.exc
-                cell.outputs = [] if "hide" in directives else nbformat.from_dict(list(outputs))
+                # Warnings and build notices are of this machine, and not for readers.
+                shown = [output for output in outputs if output.get("name") != "stderr"]
+                cell.outputs = nbformat.from_dict(shown)
             if directives & {"hide", "default_exp"}:
                 continue
             # Quarto's options have a colon, and nbdev's directives have none.
@@ -75,15 +78,23 @@ def write_readme() -> None:
     (ROOT / "README.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
 
 
-def write_all_pages() -> None:
-    def in_own_process(path: Path) -> None:
-        print(f"running {path.relative_to(ROOT)}", flush=True)
-        subprocess.run([sys.executable, __file__, path], check=True)
+def in_own_process(context: multiprocessing.context.ForkServerContext, path: Path) -> None:
+    print(f"running {path.relative_to(ROOT)}", flush=True)
+    process = context.Process(target=write_page, args=(path,))
+    process.start()
+    process.join()
+    if process.exitcode != 0:
+        raise RuntimeError(f"{path.relative_to(ROOT)} failed")
 
+
+def write_all_pages() -> None:
+    """Each notebook has a process of its own, forked from one that has the slow imports."""
     shutil.rmtree(PAGES, ignore_errors=True)
     paths = [path for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "matplotlib", "execnb.shell", "nbdev.config"])
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        list(pool.map(in_own_process, sorted(paths)))
+        list(pool.map(partial(in_own_process, context), sorted(paths)))
 
 
 if __name__ == "__main__":
