@@ -94,7 +94,7 @@ def _top_eigh(M: Tensor, k: int) -> tuple[Tensor, ...]:
 def _of_symmetric_part(peer: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda M, *options: peer((M + M.mT) / 2, *options)
 
-# %% ../../nbs/tools/15_spectral_rows.ipynb #99f6fd8d
+# %% ../../nbs/tools/15_spectral_rows.ipynb #2b5d756a
 def _bad(*rest: Any, name: str = "", wrong: tuple[Any, ...] = ()) -> Callable[..., list[BadCall]]:
     """Bad matrices, followed by `rest`; and `wrong` values for the last of those."""
 
@@ -181,6 +181,7 @@ OPERATORS = [
         oracle=_of_symmetric_part(peers.matrix_function),
         bad_calls=_bad(_saturating, name="fn", wrong=(torch.sum,)),
         output_batch_dims=(0,),
+        exceptions=_DISTINCT | {"Export": "It needs static shapes."},
     ),
     _unrolled_row("power_iteration"),
     _unrolled_row("power_iteration_unstable"),

@@ -135,9 +135,10 @@ def test_export(row):
 
     batch, dims = torch.export.Dim("batch"), row.batch_dims(*args)
     shapes = tuple(None if dims[i] is None else {dims[i]: batch} for i in positions(args, True))
-    program = torch.export.export(Wrapper(), (tensors,), dynamic_shapes=(shapes,))
+    shapes, other_batch = (None, 5) if "Export" in row.exceptions else ((shapes,), 7)
+    program = torch.export.export(Wrapper(), (tensors,), dynamic_shapes=shapes)
     assert f"structops.{row.kernels[0]}." in str(program.graph)
-    _, others = of_tensors(row.function, sample(row, batch=(7,), seed=1), integers=True)
+    _, others = of_tensors(row.function, sample(row, batch=(other_batch,), seed=1), integers=True)
     assert_agree(program.module()(others), function(*others))
 
 
