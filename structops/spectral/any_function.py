@@ -22,18 +22,18 @@ from .arguments import check_square, result_dtype
 from .eigh import compose, decomposition, symmetric
 from .functions import daleckii_krein
 
-# %% ../../nbs/spectral/05_any_function.ipynb #f2bc25cb
+# %% ../../nbs/spectral/05_any_function.ipynb #2482d667
 Elementwise = Callable[[Tensor], Tensor]
 
 
 def derivative(f: Elementwise, x: Tensor) -> Tensor:
     """f′(x), itself differentiable."""
     ones = torch.ones_like(x)
-    if torch.compiler.is_exporting():  # which cannot trace a backward
-        found: Tensor = torch.func.jvp(f, (x,), (ones,))[1]
-        return found
     if in_transform() or torch.compiler.is_compiling():
-        found = torch.func.vjp(f, x)[1](ones)[0]
+        if torch.compiler.is_exporting():  # which cannot trace a backward
+            found: Tensor = torch.func.jvp(f, (x,), (ones,))[1]
+        else:
+            found = torch.func.vjp(f, x)[1](ones)[0]
         return found
     # Autograd takes any f. Our own hooks keep a checkpoint around us from running again for it.
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
