@@ -7,16 +7,16 @@
 // The instruction set whose registers are as wide as our vectors, if there is one.
 #if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
 #include <immintrin.h>
-#define STRUCTOPS_SQRT(suffix, neon) _mm512_sqrt_##suffix
+#define STRUCTOPS_SQRT(suffix, neon, x) _mm512_maskz_sqrt_##suffix(-1, x)  // GCC warns of the other
 #elif defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
 #include <immintrin.h>
-#define STRUCTOPS_SQRT(suffix, neon) _mm256_sqrt_##suffix
+#define STRUCTOPS_SQRT(suffix, neon, x) _mm256_sqrt_##suffix(x)
 #elif defined(__SSE2__) && STRUCTOPS_VECTOR_BYTES == 16
 #include <emmintrin.h>
-#define STRUCTOPS_SQRT(suffix, neon) _mm_sqrt_##suffix
+#define STRUCTOPS_SQRT(suffix, neon, x) _mm_sqrt_##suffix(x)
 #elif defined(__aarch64__) && STRUCTOPS_VECTOR_BYTES == 16
 #include <arm_neon.h>
-#define STRUCTOPS_SQRT(suffix, neon) vsqrtq_##neon
+#define STRUCTOPS_SQRT(suffix, neon, x) vsqrtq_##neon(x)
 #endif
 
 namespace structops {
@@ -44,9 +44,9 @@ template <class V, class T = ScalarOf<V>>
 STRUCTOPS_INLINE V root(V x) {
 #ifdef STRUCTOPS_SQRT
   if constexpr (sizeof(T) == 4) {
-    return STRUCTOPS_SQRT(ps, f32)(x);
+    return STRUCTOPS_SQRT(ps, f32, x);
   } else {
-    return STRUCTOPS_SQRT(pd, f64)(x);
+    return STRUCTOPS_SQRT(pd, f64, x);
   }
 #else
   return by_lane(x, [](T value) { return std::sqrt(value); });
