@@ -33,6 +33,8 @@ website:
         contents: docs/interpolation/*.ipynb
       - section: Gaussian processes
         contents: docs/gp/*.ipynb
+      - section: Recurrent layers
+        contents: docs/recurrent/*.ipynb
       - section: Runtime
         contents: docs/runtime/*.ipynb
       - section: Tools

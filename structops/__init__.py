@@ -16,6 +16,7 @@ from .interpolation.interpolated import interpolated_matmul
 from .interpolation.products import interp_matmul, interp_t_matmul
 from .piecewise.nonlin import learned_nonlin
 from .piecewise.replace import replace_activations
+from .recurrent.cells import skip_gru_cell, skip_lstm_cell, var_gru_cell, var_lstm_cell
 from .runtime.backends import backend
 from .spectral.any_function import matrix_function
 from .spectral.eigh import eigh, top_eigh
@@ -45,7 +46,11 @@ __all__ = [
     "power_iteration_once",
     "power_iteration_unstable",
     "replace_activations",
+    "skip_gru_cell",
+    "skip_lstm_cell",
     "sqrtm",
     "top_eigh",
     "twiddle_list_concat",
+    "var_gru_cell",
+    "var_lstm_cell",
 ]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InterpolatedLinearOperator']
 
-# %% ../../nbs/gp/01_operator.ipynb #ac04cd16
+# %% ../../nbs/gp/01_operator.ipynb #0cdc5f4e
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from linear_operator import operators
 from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
 
-from ..interpolation.arguments import check_indices
 from ..interpolation.interpolated import interpolated_matmul
 from ..interpolation.products import interp_matmul, interp_t_matmul
+from ..runtime.indices import check_indices
 
 # %% ../../nbs/gp/01_operator.ipynb #442cb997
 def _is_block(index: Any, batch_shape: torch.Size) -> bool:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['interpolated_matmul']
 
-# %% ../../nbs/interpolation/03_interpolated.ipynb #2b49bc2e
+# %% ../../nbs/interpolation/03_interpolated.ipynb #29209279
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from .arguments import check_sparse, common_batch
+from .arguments import check_sparse
 from .products import interp_matmul, interp_t_matmul
-from ..runtime.arguments import check_alike, shape_error
+from ..runtime.arguments import check_alike, common_batch, shape_error
 from ..runtime.precision import after_autocast, rounded, widened
 from ..runtime.rules import without_autocast
 

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['gather', 'scatter', 'sample', 'gather_backward', 'scatter_backward', 'interp_matmul', 'interp_t_matmul']
 
-# %% ../../nbs/interpolation/01_products.ipynb #e394d989
+# %% ../../nbs/interpolation/01_products.ipynb #c71f79d1
 import torch
 from torch import Tensor
 
 from structops.interpolation.arguments import (
     Call,
-    check_indices,
     has_work,
     product_shape,
 )
 from ..runtime.arguments import check_integer
+from ..runtime.indices import check_indices
 from ..runtime.register import register
 from ..runtime.rules import Gradients
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Init', 'INITS', 'starting_slopes', 'LearnedNonlin']
 
-# %% ../../nbs/piecewise/03_layer.ipynb #7761c187
+# %% ../../nbs/piecewise/03_layer.ipynb #657119f4
 import math
 from collections.abc import Callable, Iterable
 from numbers import Real
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .nonlin import MOST_PIECES, learned_nonlin, nonlin
 from ..runtime.arguments import check_integer, check_type
-from ..runtime.modules import parameter_dtype
+from ..runtime.modules import real_dtype
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,7 +85,7 @@ def check_pieces(num_pieces: int, spacing: float) -> tuple[int, float]:
         raise ValueError(f"spacing must be positive and finite, got {spacing}")
     return num_pieces, float(spacing)
 
-# %% ../../nbs/piecewise/03_layer.ipynb #8a155144
+# %% ../../nbs/piecewise/03_layer.ipynb #47054071
 class LearnedNonlin(nn.Module):
     """A learned piecewise-linear activation for each channel. See `learned_nonlin`.
 
@@ -114,9 +114,7 @@ class LearnedNonlin(nn.Module):
         self.num_channels = check_integer("num_channels", num_channels, least=1)
         self.num_pieces, self.spacing = check_pieces(num_pieces, spacing)
         self.dim = check_integer("dim", dim)
-        dtype = parameter_dtype(dtype, complex=False)
-        if dtype.is_complex:
-            raise TypeError(f"dtype must be real, got {dtype}")
+        dtype = real_dtype(dtype)
         # The slopes are kept, and not the callable, which might not survive pickling.
         self._start = [math.log(spacing), *starting_slopes(init, self.num_pieces, self.spacing)]
         self.init = (

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['HALF_DTYPES', 'check_type', 'check_integer', 'check_number', 'check_choice', 'check_dtype', 'check_alike',
-           'shape_error']
+           'common_batch', 'shape_error']
 
-# %% ../../nbs/runtime/05_arguments.ipynb #f3d3a6f0
+# %% ../../nbs/runtime/05_arguments.ipynb #bace560c
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -79,6 +80,21 @@ def check_alike(**tensors: Tensor) -> torch.dtype:
                 f"{name} must be on the device of {first}, {device}, got {tensor.device}"
             )
     return dtype
+
+
+def common_batch(shapes: dict[str, Sequence[int]], trailing: int = 2) -> list[int]:
+    """What these shapes broadcast to, without their `trailing` dimensions."""
+    batch: list[int] = []
+    for name, shape in shapes.items():
+        own = tuple(shape[: max(len(shape) - trailing, 0)])
+        before, batch = batch, [1] * (len(own) - len(batch)) + batch
+        for dim in range(-len(own), 0):
+            if batch[dim] == 1:
+                batch[dim] = own[dim]
+            elif own[dim] != 1 and own[dim] != batch[dim]:
+                expected = f"batch dimensions that broadcast with {tuple(before)}"
+                raise ValueError(f"{name} must have {expected}, got {own}")
+    return batch
 
 
 def shape_error(name: str, expected: str, tensor: Tensor) -> ValueError:

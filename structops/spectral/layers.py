@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CovarianceNorm', 'ZCANorm', 'PCADenoise']
 
-# %% ../../nbs/spectral/06_layers.ipynb #6272e97e
+# %% ../../nbs/spectral/06_layers.ipynb #5bbe3bf6
 import torch
 from torch import Tensor, nn
 
@@ -16,14 +16,14 @@ from structops.runtime.arguments import (
     check_type,
     shape_error,
 )
-from ..runtime.modules import parameter_dtype
+from ..runtime.modules import real_dtype
 from ..runtime.precision import REAL_DTYPES, widened
 from ..runtime.rules import without_autocast
 from .arguments import check_rank
 from .eigh import top_eigh
 from .functions import INV_SQRT, apply_function
 
-# %% ../../nbs/spectral/06_layers.ipynb #b878f483
+# %% ../../nbs/spectral/06_layers.ipynb #f99ad68e
 class CovarianceNorm(nn.Module):
     """Centres the channels, and multiplies each group by a function of its covariance."""
 
@@ -49,9 +49,7 @@ class CovarianceNorm(nn.Module):
         self.eps = check_number("eps", eps)
         self.momentum = None if momentum is None else check_number("momentum", momentum, most=1)
         check_type("affine", affine, bool)
-        self.affine, dtype = affine, parameter_dtype(dtype, complex=False)
-        if dtype.is_complex:
-            raise TypeError(f"dtype must be real, got {dtype}")
+        self.affine, dtype = affine, real_dtype(dtype)
         like = torch.empty(C, device=device, dtype=dtype)
         self.weight = nn.Parameter(torch.empty_like(like)) if affine else None
         self.bias = nn.Parameter(torch.empty_like(like)) if affine else None

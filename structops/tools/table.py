@@ -5,11 +5,17 @@
 # %% auto #0
 __all__ = ['OPERATORS', 'MODULES', 'rows_of', 'cases_of']
 
-# %% ../../nbs/tools/04_table.ipynb #0d7a5996
-from . import butterfly_rows, interpolation_rows, piecewise_rows, spectral_rows
+# %% ../../nbs/tools/04_table.ipynb #25b19eca
+from structops.tools import (
+    butterfly_rows,
+    interpolation_rows,
+    piecewise_rows,
+    recurrent_rows,
+    spectral_rows,
+)
 from .rows import Case, ModuleRow, Row
 
-_FAMILIES = butterfly_rows, piecewise_rows, spectral_rows, interpolation_rows
+_FAMILIES = butterfly_rows, piecewise_rows, spectral_rows, interpolation_rows, recurrent_rows
 OPERATORS: list[Row] = [row for family in _FAMILIES for row in family.OPERATORS]
 MODULES: list[ModuleRow] = [row for family in _FAMILIES for row in family.MODULES]
 

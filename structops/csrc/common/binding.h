@@ -53,6 +53,7 @@ inline Shape shape_of(const Tensor& tensor) {
 }
 
 inline int32_t dtype_code(ScalarType type) {
+  if (type == ScalarType::Bool) return aoti_torch_dtype_bool();
   if (type == ScalarType::Int) return aoti_torch_dtype_int32();
   if (type == ScalarType::Long) return aoti_torch_dtype_int64();
   static const int32_t codes[] = {aoti_torch_dtype_float16(),   aoti_torch_dtype_bfloat16(),

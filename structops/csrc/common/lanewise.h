@@ -64,6 +64,35 @@ STRUCTOPS_INLINE T lane_sum(V x) {
   }
 }
 
+// The first `count` lanes from memory, and zeros in the rest, whose memory is not touched.
+template <class T>
+STRUCTOPS_INLINE Vec<T> load_first(const T* from, int count) {
+  const int words = count * sizeof(T) / 4;
+#if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
+  return Vec<T>(_mm512_maskz_loadu_epi32((1 << words) - 1, from));
+#elif defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
+  const auto mask = __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < words);
+  return Vec<T>(_mm256_maskload_epi32(reinterpret_cast<const int*>(from), mask));
+#else
+  Vec<T> value = {};
+  std::memcpy(&value, from, 4 * words);
+  return value;
+#endif
+}
+
+template <class T>
+STRUCTOPS_INLINE void store_first(T* to, Vec<T> value, int count) {
+  const int words = count * sizeof(T) / 4;
+#if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
+  _mm512_mask_storeu_epi32(to, (1 << words) - 1, __m512i(value));
+#elif defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
+  const auto mask = __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < words);
+  _mm256_maskstore_epi32(reinterpret_cast<int*>(to), mask, __m256i(value));
+#else
+  std::memcpy(to, &value, 4 * words);
+#endif
+}
+
 template <class Mask>
 STRUCTOPS_INLINE bool any_lane(Mask mask) {
   const auto words = Vec<uint64_t>(mask);

@@ -1,4 +1,4 @@
-// Flat kernels, and sums whose places depend on the data.
+// Sums whose places depend on the data.
 //
 // Such a sum goes to copies of the result, which a second kernel adds in a fixed order, in float64.
 // Ordinarily items take the copies in turn, by atomicAdd; more copies mean less contention and less
@@ -8,33 +8,10 @@
 
 #include <cassert>
 
+#include "common/flat.cuh"
 #include "common/sums.cuh"
 
 namespace structops::interpolation {
-
-constexpr int kThreads = 256;
-
-template <class Job>
-__global__ void __launch_bounds__(kThreads, 2) flat_kernel(Job job, int64_t blocks) {
-  for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
-    const int64_t thread = block * kThreads + threadIdx.x;
-    if (thread < job.threads) job(thread);
-  }
-}
-
-// Calls job(i) for each i below job.threads.
-template <class Job>
-void launch_flat(const Gpu& gpu, const Job& job) {
-  launch(gpu, flat_kernel<Job>, ceil_div(job.threads, kThreads), {kThreads, 0}, job);
-}
-
-// A quotient and its remainder, without 64-bit division where 32 bits do.
-struct Split {
-  int64_t quotient, remainder;
-
-  STRUCTOPS_DEVICE Split(int64_t a, int64_t b)
-      : quotient((a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b)), remainder(a - quotient * b) {}
-};
 
 template <class T>
 struct Scattered {

@@ -1,0 +1,70 @@
+// A recurrent layer and its backward, for either device. All arrays are contiguous, and a null
+// pointer is an argument that is absent, or a result that nobody asked for.
+#pragma once
+
+#include <cstdint>
+
+#include "common/executor.h"
+
+namespace structops::recurrent {
+
+constexpr int kLstmGates = 4, kGruGates = 3;
+
+// What a step leaves for the backward, in rows of H. For an LSTM: i, f, g, o and the c that it
+// started from. For a GRU: r, z, n and the recurrent product of n.
+constexpr int kept_rows(int gates) { return gates + 1; }
+
+template <class T>
+struct Layer {
+  int64_t steps, batch, inputs, width, depth;  // T, B, I, H, and K: H, or 2H with skips
+  int gates, kept;                             // G, and kept_rows(G)
+  int64_t first, last, ahead;                  // times of the first and last step, and +1 or -1
+  const T* input;                              // (T, B, I)
+  const T *h, *c, *hidden_skip;                // (B, H)
+  const T *w_ih, *w_hh;                        // (G, I, H) and (G, K, H)
+  const T *b_ih, *b_hh;                        // (G, H)
+  const T *noise_in, *noise_hidden;            // (G, B, I) and (G, B, K)
+  const uint8_t* mask;                         // (T, B)
+  const int64_t* skip_connect;                 // (T, B)
+  T *output, *reserve;                         // (T, B, H) and (T, B, kept, H)
+};
+
+template <class T>
+struct Gradients {
+  const T *output, *last_c;  // what comes in
+  T *input, *h, *w_ih, *w_hh, *c, *hidden_skip, *b_ih, *b_hh, *noise_in, *noise_hidden;
+};
+
+// A matrix for each gate. Entry (i, j) of gate g is data[g * apart + i * down + j * across].
+template <class T>
+struct Stack {
+  const T* data;
+  int64_t apart, down, across;
+
+  Stack transposed() const { return {data, apart, across, down}; }
+};
+
+// c = a @ b, for each of `count` gates.
+template <class T>
+struct Product {
+  int64_t count, rows, depth, columns;
+  Stack<T> a, b;
+  T* c;
+};
+
+// What the binding has torch do, on arrays of the call or from allocate().
+template <class T>
+struct Host {
+  virtual T* allocate(int64_t numbers) = 0;  // until the call ends
+  virtual void multiply(const Product<T>& product) = 0;
+  // From (count, rows, columns) to (count, columns).
+  virtual void sum_rows(const T* from, int64_t count, int64_t rows, int64_t columns, T* to) = 0;
+};
+
+template <class T>
+void forward(const Layer<T>& layer, T* last_c, Host<T>& host, Executor on);
+
+template <class T>
+void backward(const Layer<T>& layer, const Gradients<T>& gradients, Host<T>& host, Executor on);
+
+}  // namespace structops::recurrent
