@@ -16,13 +16,19 @@ from .through_time import Layer
 from ..runtime.arguments import common_batch, shape_error
 from ..runtime.precision import for_products, rounded
 
-# %% ../../nbs/recurrent/04_cells.ipynb #ec8a8337
+# %% ../../nbs/recurrent/04_cells.ipynb #ab7ec962
 _OPTIONAL = "b_ih", "b_hh", "noise_in", "noise_hidden"
 
 
 def _broadcast(tensors: dict[str, Tensor], widths: dict[str, int], G: int) -> dict[str, Tensor]:
-    """Those of the `tensors` that have `widths`, with the same batch dimensions."""
+    """Those of the `tensors` that have `widths`, expanded to one batch, if they need to be."""
     shapes = {name: tensors[name].shape for name in widths if name in tensors}
+    own = shapes["input"][:-1]
+    for name, shape in shapes.items():
+        if shape != ((G, *own, widths[name]) if name in _OPTIONAL else (*own, widths[name])):
+            break
+    else:
+        return {}  # the usual case
     dims = max([len(shape) for name, shape in shapes.items() if name not in _OPTIONAL])
     for name, shape in shapes.items():
         if name in _OPTIONAL:
@@ -33,7 +39,7 @@ def _broadcast(tensors: dict[str, Tensor], widths: dict[str, int], G: int) -> di
             raise shape_error(name, f"(..., {widths[name]})", tensors[name])
     batch = common_batch({k: s[1:] if k in _OPTIONAL else s for k, s in shapes.items()}, 1)
     full = {name: (*[G] * (name in _OPTIONAL), *batch, widths[name]) for name in shapes}
-    return {k: tensors[k] if shapes[k] == s else tensors[k].expand(s) for k, s in full.items()}
+    return {name: tensors[name].expand(shape) for name, shape in full.items()}
 
 
 def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> Any:

@@ -39,7 +39,7 @@ class Layer(NamedTuple):
     mask: Tensor | None = None  # (T, ...), False at padding
     skip_connect: Tensor | None = None  # (T, ...)
 
-# %% ../../nbs/recurrent/02_through_time.ipynb #8bc44de2
+# %% ../../nbs/recurrent/02_through_time.ipynb #72e72106
 def choose(m: Tensor | None, new: Tensor, old: Tensor | float = 0.0) -> Tensor:
     """`new` for live samples, and `old` for padding."""
     return new if m is None else new.where(m.unsqueeze(-1), old)
@@ -63,20 +63,21 @@ def through_time(a: Layer) -> tuple[Tensor, Tensor, Tensor]:
     gates = gru_gates if a.c is None else lstm_gates
     h, c, skipped = a.h, a.h[..., :0] if a.c is None else a.c, a.hidden_skip
     rows = None if a.skip_connect is None else skipped_rows(a.skip_connect)
-    outputs, kept = [], []
+    outputs, kept, table = [], [], h if skipped is None else skipped
     every_p = project(choose(a.mask, a.input), over_time(a.noise_in), a.w_ih, a.b_ih)
     for t, p in enumerate(every_p.unbind(1)):
         m = None if a.mask is None else a.mask[t]
+        if rows is not None:
+            skipped = table.reshape(-1, h.shape[-1]).index_select(0, rows[t]).reshape(h.shape)
         v = h if skipped is None else torch.cat([h, skipped], -1)
         new_h, new_c, keep = gates(p, project(choose(m, v), a.noise_hidden, a.w_hh, a.b_hh), h, c)
         h, c = choose(m, new_h, h), choose(m, new_c, c)
         outputs.append(h)
         kept.append(keep)
-        if rows is not None and skipped is not None and t + 1 < len(rows):
-            if t == 0:
-                table = torch.stack([skipped] + [h] * (len(rows) - 1))
+        if rows is not None:
+            # It grows from the first h, and so is batched under vmap if any argument is.
+            table = torch.stack([table] + [h] * len(rows)) if t == 0 else table
             table[t + 1] = h
-            skipped = table.reshape(-1, h.shape[-1]).index_select(0, rows[t + 1]).reshape(h.shape)
     return torch.stack(outputs), c, torch.stack(kept)
 
 # %% ../../nbs/recurrent/02_through_time.ipynb #716e0444

@@ -49,7 +49,7 @@ def dense_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:
     output = torch.stack(states[:-1] if reverse else states[1:])
     return (output,) if c is None else (output, c)
 
-# %% ../../nbs/tools/22_recurrent_rows.ipynb #4011348c
+# %% ../../nbs/tools/22_recurrent_rows.ipynb #76dd2f55
 def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -> Layer:
     """A random layer. Each optional tensor may be absent."""
     G, K, batch, randn = 3 + lstm, H * (1 + skips), source.batch, source.randn
@@ -66,8 +66,10 @@ def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -
         randn(G, K, H, scale=K**-0.5),
         randn(*batch, H) if lstm else None,
         randn(*batch, H) if skips else None,
-        *(maybe(randn(G, H)) for _ in range(2)),
-        *(maybe(randn(G, *batch, width, scale=0.7)) for width in (inputs, K)),
+        maybe(randn(G, H)),
+        maybe(randn(G, H)),
+        maybe(randn(G, *batch, inputs, scale=0.7)),
+        maybe(randn(G, *batch, K, scale=0.7)),
         maybe(torch.rand(T, *batch, generator=generator) < 0.8),
         index.to(source.device, source.pick([torch.int32, torch.int64])) if skips else None,
     )

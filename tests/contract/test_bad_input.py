@@ -86,7 +86,7 @@ def test_the_private_backward_refuses_a_gradient_that_does_not_fit(row, each_bac
         pytest.skip("it has no backward operator of its own")
     vjp, args, _ = private_calls(row, sample(row)).backward[-1]
     y = args[first := positions(args)[0]]
-    for grad in (y[..., :-1], y[:1], y.float(), y.flatten()):
+    for grad in (y[..., :-1], y[:1] if len(y) > 1 else y[0], y.float(), y.flatten()):
         bad = substitute(args, {first: grad})
         with pytest.raises(ValueError, match="grad"):
             vjp(*bad)

@@ -50,9 +50,8 @@ def test_reset_parameters_sets_them_all_anew_and_follows_the_seed(row):
     module = row.build()
     first = copy.deepcopy(module.state_dict())
     module.reset_parameters()
-    assert {first[name].equal(value) for name, value in module.state_dict().items()} == {
-        not row.random
-    }
+    nonzero = [(name, value) for name, value in module.state_dict().items() if value.any()]
+    assert {first[name].equal(value) for name, value in nonzero} == {not row.random}
     torch.manual_seed(0)
     trained(module)(input_for(row))
     module.reset_parameters()

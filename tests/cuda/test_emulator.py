@@ -18,6 +18,7 @@ TRIALS = {
     "butterfly": ("butterfly_multiply_tied", 9),
     "interpolation": ("interp_t_matmul", 3),
     "piecewise": ("learned_nonlin", 99),
+    "recurrent": ("nn.VarSkipLSTM", 9),
     "spectral": ("inv_sqrtm", 9),
 }
 USERS = {"common/exchange.cuh": "butterfly", "common/team.cuh": "spectral"}

@@ -22,6 +22,7 @@ WIDTHS = {
 NEON_WORK = {
     "butterfly": ("fmla", "fmadd", 100, 1 / 20),
     "piecewise": ("fdiv", "fdiv", 20, 1 / 20),
+    "recurrent": ("fmla", "fmadd", 100, 1 / 20),
     "spectral": ("fmla", "fmadd", 100, 1 / 8),
     "interpolation": ("fmla", "fmadd", 300, 1.2),
 }

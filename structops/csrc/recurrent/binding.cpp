@@ -148,7 +148,7 @@ class Call {
     const ScalarType type = skips.scalar_type();
     STRUCTOPS_REQUIRE(reals_[kHiddenSkip] && (type == ScalarType::Long || type == ScalarType::Int));
     skips_ = contiguous_as(skips, ScalarType::Long);
-    if (!skips.is_cpu()) return;
+    if (std::is_same_v<Executor, Gpu>) return;
     const int64_t *const first = read<int64_t>(*skips_), steps = input_.size(0);
     STRUCTOPS_REQUIRE(std::all_of(first, first + skips.numel(),
                                   [steps](int64_t k) { return k >= 0 && k <= steps; }));

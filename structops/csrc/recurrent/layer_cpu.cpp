@@ -1,12 +1,10 @@
 // A recurrent layer on the CPU. Columns lie in the lanes, and a row's last vector is masked.
 //
 // Samples never meet, so each thread takes some through all the steps of a chunk, with w_hh packed
-// once, and waits for no other. Only where a step's product is large does torch do it.
+// once, and waits for no other. A large step of few samples goes to torch's product instead.
 #include "common/panels.h"
 #include "common/scratch.h"
 #include "recurrent/passes.h"
-
-#include <cstdlib>
 
 namespace structops::recurrent {
 namespace {
@@ -41,15 +39,10 @@ __attribute__((flatten, noinline)) void run_rows(const Job& job, int64_t begin, 
   }
 }
 
-static double knob(const char* n, double d) {
-  const char* v = getenv(n);
-  return v ? atof(v) : d;
-}
-
 template <class T>
 class Machine {
  public:
-  static inline int64_t kChunkBytes = knob("CHUNK", 1 << 20);
+  static constexpr int64_t kChunkBytes = 1 << 20;
 
   Machine(Host<T>& host, Threads threads) : host_(host), threads_(threads) {}
 
@@ -60,7 +53,8 @@ class Machine {
   }
 
   void multiply(const Product<T>& p) const {
-    if (work(p) > knob("SMALL", 16000) || p.depth > 1024) return host_.multiply(p);
+    // A deep sum is more accurate in torch's blocks.
+    if (work(p) > 20000 || p.depth > 1024) return host_.multiply(p);
     const Scratch memory(Panels<T>::numbers(p.depth, p.columns) * sizeof(T));
     for (int64_t g = 0; g < p.count; ++g) {
       const Panels<T> panels(memory.as<T>(), p.depth, p.columns);
@@ -70,7 +64,8 @@ class Machine {
   }
 
   void prepare(const Product<T>& p, int64_t steps) {
-    if (steps < 2 || !knob("FUSE", 1)) return;
+    // Each thread would read all of w_hh, so with few samples for each, torch shares it out better.
+    if (steps < 2 || p.rows < 4 * (threads_.for_work(work(p)).count - 1)) return;
     packed_ = host_.allocate(p.count * Panels<T>::numbers(p.depth, p.columns));
     threads_.for_work(work(p) / p.rows * 4).run(p.count, [&](int64_t g) {
       panels(p, g).pack(p.b.data + g * p.b.apart, p.b.down, p.b.across);

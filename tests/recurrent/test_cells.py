@@ -1,0 +1,48 @@
+"""What the cells do beyond the contract suite's flat, unbroadcast calls."""
+
+import itertools
+
+import pytest
+import torch
+from support import ROWS, assert_agree, sample, substitute
+
+import structops
+from structops.tools.check import differentiate
+
+NAMES = ["var_lstm_cell", "var_gru_cell", "skip_lstm_cell", "skip_gru_cell"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_optional_argument_may_be_absent_on_its_own(name, device):
+    row = ROWS[name].on(device)
+    args = sample(row)
+    for absent in itertools.product([False, True], repeat=4):
+        some = substitute(args, {len(args) - 4 + i: None for i in range(4) if absent[i]})
+        found, grads = differentiate(row.function, some)
+        assert_agree(found, differentiate(row.oracle, some, grads)[0])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_batch_dimensions_broadcast(name, each_backend):
+    row = ROWS[name]
+    args = sample(row, batch=(2, 3))
+
+    for i, dim in enumerate(row.batch_dims(*args)):
+        if dim is not None:
+
+            def expanded(*some, i=i):
+                return row.oracle(*substitute(some, {i: some[i].expand_as(args[i])}))
+
+            for less in args[i].narrow(dim + 1, 0, 1), args[i][:, :1] if dim else args[i][0]:
+                found, grads = differentiate(row.function, substitute(args, {i: less}))
+                assert_agree(found, differentiate(expanded, substitute(args, {i: less}), grads)[0])
+
+
+def test_an_lstm_wants_a_pair_and_a_gru_does_not():
+    x, h, c, *weights = sample(ROWS["var_lstm_cell"], batch=(2,))
+    assert_agree(*(structops.var_lstm_cell(x, kind([h, c]), *weights) for kind in (list, tuple)))
+    for hidden in (h, (h,), (h, c, c), None):
+        with pytest.raises(TypeError, match=r"^hidden must be a pair of tensors \(h, c\), got"):
+            structops.var_lstm_cell(x, hidden, *weights)
+    with pytest.raises(TypeError, match=r"^hidden must be a Tensor, got tuple"):
+        structops.var_gru_cell(x, (h, c), *weights)
