@@ -33,6 +33,8 @@ website:
         contents: docs/interpolation/*.ipynb
       - section: Gaussian processes
         contents: docs/gp/*.ipynb
+      - section: Batched affine maps
+        contents: docs/affine/*.ipynb
       - section: Recurrent layers
         contents: docs/recurrent/*.ipynb
       - section: Runtime

@@ -3,6 +3,10 @@
 __version__ = "0.1.0"
 
 from . import nn
+from .affine.baddbmm import baddbmm
+from .affine.grid import affine_grid
+from .affine.indexed import index_linear
+from .affine.losses import nce_loss, sampled_softmax_loss
 from .butterfly.block_diag import twiddle_list_concat
 from .butterfly.factor import butterfly_factor_mult
 from .butterfly.intermediates import (
@@ -25,7 +29,9 @@ from .spectral.power import power_iteration_unstable
 from .spectral.series import power_iteration, power_iteration_once
 
 __all__ = [
+    "affine_grid",
     "backend",
+    "baddbmm",
     "butterfly_factor_mult",
     "butterfly_multiply",
     "butterfly_multiply_intermediate",
@@ -34,6 +40,7 @@ __all__ = [
     "cubic_interpolation",
     "eigenprojector",
     "eigh",
+    "index_linear",
     "interp_matmul",
     "interp_t_matmul",
     "interpolated_matmul",
@@ -41,11 +48,13 @@ __all__ = [
     "learned_nonlin",
     "logm",
     "matrix_function",
+    "nce_loss",
     "nn",
     "power_iteration",
     "power_iteration_once",
     "power_iteration_unstable",
     "replace_activations",
+    "sampled_softmax_loss",
     "skip_gru_cell",
     "skip_lstm_cell",
     "sqrtm",

@@ -33,8 +33,12 @@ def case(row, device, *dtype, marks=()):
     return pytest.param((row, device), *dtype, id=name, marks=marks)
 
 
+def _useful(row, devices):
+    return [device for device in devices if not (row.plain and device == "emulated")]
+
+
 def each_row_on(*devices, rows=OPERATORS):
-    params = [case(row, device) for row in rows for device in devices]
+    params = [case(row, device) for row in rows for device in _useful(row, devices)]
     return pytest.mark.parametrize("row", params, indirect=True)
 
 
@@ -46,7 +50,7 @@ def each_row_in(*dtypes, on=EVERYWHERE):
     params = [
         case(row, device, dtype)
         for row in OPERATORS
-        for device in on
+        for device in _useful(row, on)
         for dtype in dtypes or row.dtypes
         if dtype in row.dtypes
     ]

@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = ['var_lstm_cell', 'var_gru_cell', 'skip_lstm_cell', 'skip_gru_cell']
 
-# %% ../../nbs/recurrent/04_cells.ipynb #058c71a2
+# %% ../../nbs/recurrent/04_cells.ipynb #9794fd3f
 from typing import Any
 
 from torch import Tensor
 
-from .arguments import gate_sizes, named_state
-from .layer import run_layer
+from .arguments import gate_sizes, in_working_precision, named_state
+from .layer import handed_over, run_layer
 from .through_time import Layer
 from ..runtime.arguments import common_batch, shape_error
-from ..runtime.precision import for_products, rounded
 
-# %% ../../nbs/recurrent/04_cells.ipynb #ab7ec962
+# %% ../../nbs/recurrent/04_cells.ipynb #cae0df94
 _OPTIONAL = "b_ih", "b_hh", "noise_in", "noise_hidden"
 
 
@@ -32,29 +31,33 @@ def _broadcast(tensors: dict[str, Tensor], widths: dict[str, int], G: int) -> di
     dims = max([len(shape) for name, shape in shapes.items() if name not in _OPTIONAL])
     for name, shape in shapes.items():
         if name in _OPTIONAL:
-            if len(shape) != dims + 1 or shape[0] != G or shape[-1] != widths[name]:
-                expected = ", ".join([str(G), *["batch"] * (dims - 1), str(widths[name])])
-                raise shape_error(name, f"({expected})", tensors[name])
+            # Beside a batch, (G, K) could as well be a (B, K) that lacks its gates.
+            if len(shape) < 2 + (dims > 1) or shape[0] != G or shape[-1] != widths[name]:
+                raise shape_error(name, f"({G}, batch, {widths[name]})", tensors[name])
         elif len(shape) == 0 or shape[-1] != widths[name]:
             raise shape_error(name, f"(..., {widths[name]})", tensors[name])
     batch = common_batch({k: s[1:] if k in _OPTIONAL else s for k, s in shapes.items()}, 1)
-    full = {name: (*[G] * (name in _OPTIONAL), *batch, widths[name]) for name in shapes}
-    return {name: tensors[name].expand(shape) for name, shape in full.items()}
+    return {
+        name: tensors[name].movedim(0, -2).expand(*batch, G, -1).movedim(-2, 0)
+        if name in _OPTIONAL
+        else tensors[name].expand(*batch, -1)
+        for name in shapes
+    }
 
 
 def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> Any:
     state = named_state("hidden", hidden, pair=G == 4)
     given = {name: x for name, x in zip(_OPTIONAL, rest[2:], strict=True) if x is not None}
     weights = {"w_ih": rest[0], "w_hh": rest[1]}
-    tensors, dtype = for_products({"input": input, **state, **skip, **weights, **given})
+    tensors, dtype = in_working_precision({"input": input, **state, **skip, **weights, **given})
     inputs, H = gate_sizes(tensors["w_ih"], G)
     widths = {"input": inputs, **dict.fromkeys([*state, *skip], H)}
     widths |= {"noise_in": inputs, "noise_hidden": 2 * H if skip else H}
     tensors |= _broadcast(tensors, widths, G)
     x, h, *c = [tensors.pop(name) for name in ["input", *state]]
     output, new_c = run_layer(Layer(x[None], h, c=c[0] if c else None, **tensors))
-    new_h = rounded(output.squeeze(0), dtype)
-    return (new_h, rounded(new_c, dtype)) if c else new_h
+    new_h = output.squeeze(0).to(dtype, copy=True)
+    return (new_h, handed_over(new_c, dtype)) if c else new_h
 
 # %% ../../nbs/recurrent/04_cells.ipynb #9fdcbfa0
 def var_lstm_cell(

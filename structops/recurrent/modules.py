@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VarLSTM', 'VarGRU', 'VarSkipLSTM', 'VarSkipGRU']
 
-# %% ../../nbs/recurrent/05_modules.ipynb #f841ec3a
+# %% ../../nbs/recurrent/05_modules.ipynb #ce22fecb
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .sequences import Sequences
-from .stack import Stack
+from .stack import PARAMETERS, Stack
 from ..runtime.arguments import check_type
 
-# %% ../../nbs/recurrent/05_modules.ipynb #746ebbad
+# %% ../../nbs/recurrent/05_modules.ipynb #eb660114
 State = Tensor | tuple[Tensor, Tensor]
 Batch = Tensor | PackedSequence
 _Self = TypeVar("_Self", bound="_Variational")
@@ -33,8 +33,9 @@ def _twins(ours: Stack, theirs: nn.RNNBase) -> Iterator[tuple[Tensor, Tensor]]:
     sides = 1 + ours.bidirectional
     for index in range(ours.num_layers * sides):
         suffix = f"_l{index // sides}" + "_reverse" * (index % sides)
-        for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if ours.bias else 2]:
-            yield getattr(getattr(ours, f"cell{index}"), name), getattr(theirs, name + suffix)
+        for key, tensor in getattr(ours, f"cell{index}")().items():
+            name = PARAMETERS[key]
+            yield tensor, getattr(theirs, name + suffix)
 
 
 class _Variational(Stack):
@@ -51,7 +52,7 @@ class _Variational(Stack):
         state and outputs it, whatever `input` holds there.
         """
         given = Sequences(input, mask, self.input_size, self.batch_first)
-        output, state = self._run(given.input, hx, self._draw(given.input.shape[1:-1]), given.mask)
+        output, state = self._run(given.input, hx, None, given.mask)
         return given.like_input(output), state
 
     def step(
@@ -80,7 +81,7 @@ class _Variational(Stack):
 
     def to_torch(self) -> Any:
         """A copy as torch's module, without dropout."""
-        like = self._cells()[0].weight_ih
+        like = next(self.parameters())
         module = self._twin(**_settings(self), device="meta", dtype=like.dtype)
         for mine, theirs in _twins(self, module.to_empty(device=like.device)):
             value = mine.detach().transpose(1, -1).flatten(0, 1)
@@ -104,11 +105,10 @@ class _Skipping(Stack):
         Each names an earlier output of the same layer and direction. Going forward, 0 is the
         initial state and k the output at k − 1. In reverse, k is the output at k and T the initial
         state. An output that is not computed yet reads as the initial state. For a
-        `PackedSequence`, T is the greatest length, and `skip_connect` may be packed too.
+        `PackedSequence`, `skip_connect` may be padded, or packed with T the greatest length.
         """
         given = Sequences(input, mask, self.input_size, self.batch_first)
-        skips, noises = given.skips(skip_connect), self._draw(given.input.shape[1:-1])
-        output, state = self._run(given.input, hx, noises, given.mask, skips)
+        output, state = self._run(given.input, hx, None, given.mask, given.skips(skip_connect))
         return given.like_input(output), state
 
     def step(

@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = ['boolean_mask', 'Sequences']
 
-# %% ../../nbs/recurrent/09_sequences.ipynb #01eabcc7
+# %% ../../nbs/recurrent/09_sequences.ipynb #3fce819b
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .arguments import check_shape
-from ..runtime.arguments import check_alike, shape_error
-from ..runtime.indices import INDEX_DTYPES, check_companion
-from ..runtime.internals import nothing_intercepts
+from ..runtime.arguments import check_alike, check_shape, shape_error
+from ..runtime.indices import INDEX_DTYPES, check_companion, is_readable
 from ..runtime.precision import REAL_DTYPES, check_dtypes
 
 _MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDEX_DTYPES, *REAL_DTYPES)
@@ -28,8 +26,7 @@ def boolean_mask(mask: Any, input: Tensor) -> Tensor | None:
     check_companion("mask", mask, _MASK_DTYPES, "input", input)
     check_shape("mask", mask, input.shape[:-1])
     live: Tensor = mask.bool()
-    readable = not torch.compiler.is_compiling() and mask.is_cpu and nothing_intercepts((mask,))
-    if readable and live is not mask and (odd := mask != live).any():
+    if mask.dtype != torch.bool and is_readable(mask) and (odd := mask != live).any():
         raise ValueError(f"mask must hold only 0 and 1, got {mask[odd][0].item():g}")
     return live
 
@@ -60,7 +57,12 @@ class Sequences:
         sizes = input.batch_sizes
         check_shape("input", data, (int(sizes.sum()), size))
         self.shape = len(sizes), int(sizes[0])
-        t, b = (torch.arange(self.shape[1]) < sizes[:, None]).nonzero().to(data.device).unbind(1)
+        t, b = (
+            (torch.arange(self.shape[1], device="cpu") < sizes[:, None])
+            .nonzero()
+            .to(data.device)
+            .unbind(1)
+        )
         order = input.sorted_indices
         self.rows = t * self.shape[1] + (b if order is None else order[b])
         self.input, self.mask = self._padded(data), self._padded(torch.ones_like(t).bool())
@@ -84,6 +86,10 @@ class Sequences:
                 raise ValueError("skip_connect must be packed with the input's lengths, got others")
             return theirs._padded(skips.data)
         check_companion("skip_connect", skips, INDEX_DTYPES, "input", self.input)
+        if self.packed is not None and skips.dim() == 2:  # it may have more padding
+            steps, T = skips.shape[int(self.swaps)], self.shape[0]
+            skips = skips.narrow(int(self.swaps), 0, min(steps, T))
+            skips = skips.where((skips <= T) | (skips > steps), T)
         check_shape("skip_connect", skips, self._swapped(self.input).shape[:-1])
         return self._swapped(skips)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/runtime/08_register.ipynb #bcd64a6f
+# %% ../../nbs/runtime/08_register.ipynb #5f58dc42
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -47,7 +47,8 @@ class Operator:
         self.arguments = [argument.split() for argument in arguments.split(", ")]
         kinds, outputs = [kind for kind, _ in self.arguments], results.count("Tensor")
         tensors = tuple(i for i, kind in enumerate(kinds) if kind in ("Tensor", "Tensor?"))
-        rules["inert"] = tuple(i for i in tensors if self.arguments[i][1] in rules["inert"])
+        for role in ("inert", "unread"):
+            rules[role] = tuple(i for i in tensors if self.arguments[i][1] in rules[role])
         self.autocast, self.rules = autocast, Rules(tensors, **rules)
         self.plain_types = [_PLAIN_TYPES.get(kind, (list, tuple)) for kind in kinds]
         self.kernels = Kernels(name, family, self.rules, len(kinds), outputs)
@@ -180,7 +181,7 @@ class _HandDerived(torch.autograd.Function):
                 found = operator.vjp(*values, recorded)
         return rules.placed(as_tuple(found), len(args))
 
-# %% ../../nbs/runtime/08_register.ipynb #8915e4c3
+# %% ../../nbs/runtime/08_register.ipynb #b7496000
 def register(
     schema: str,
     *,
@@ -193,6 +194,7 @@ def register(
     covers: Callable[..., bool] | None = None,
     check: Callable[..., None] | None = None,
     inert: Sequence[str] = (),
+    unread: Sequence[str] = (),
     takes_none: bool = False,
     autocast: Autocast = "product",
 ) -> Operator:
@@ -219,5 +221,6 @@ def register(
         covers=covers,
         check=check,
         inert=inert,
+        unread=unread,
         takes_none=takes_none,
     )

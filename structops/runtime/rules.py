@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Spec', 'Gradients', 'as_tuple', 'from_tuple', 'autocast_device', 'without_autocast', 'Rules']
 
-# %% ../../nbs/runtime/06_rules.ipynb #d2e43b67
+# %% ../../nbs/runtime/06_rules.ipynb #6abbdb6a
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -67,6 +67,7 @@ class Rules:
     covers: Callable[..., bool] | None = None
     check: Callable[..., None] | None = None
     inert: tuple[int, ...] = ()
+    unread: tuple[int, ...] = ()
     takes_none: bool = False
 
     def _rounded(self, outputs: Sequence[Tensor], specs: list[Spec]) -> Any:
@@ -115,7 +116,10 @@ class Rules:
         """Keeps what the gradients need on an `autograd.Function`'s context, and nothing else."""
         ctx.rules = self
         ctx.options = [None if i in self.tensors else arg for i, arg in enumerate(args)]
-        saved = [args[i] for i in self.tensors]
+        saved = [
+            args[i].new_zeros(()).expand_as(args[i]) if i in self.unread else args[i]
+            for i in self.tensors
+        ]
         if self.saves_outputs:
             saved += as_tuple(result)
         ctx.save_for_backward(*saved, *extra)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/tools/10_cli.ipynb #39f8388c
+# %% ../../nbs/tools/10_cli.ipynb #5e048d34
 import argparse
 import json
 import os
@@ -57,6 +57,7 @@ def _check(options: argparse.Namespace) -> int:
         failures += not worst.share <= 1
         numbers = f"{worst.error:.1e}", f"{worst.allowed:.1e}", str(dtype).removeprefix("torch.")
         ran, result = "kernel" if native else "derivation", "ok" if worst.share <= 1 else "MISMATCH"
+        ran = "torch" if row.plain else ran
         table.append([row.title, row.device, ran, *numbers, result])
     show("Values and gradients, in every dtype", table)
     print(f"{failures} of {len(table) - 1} checks failed." if failures else "All operators agree.")

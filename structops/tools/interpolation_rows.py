@@ -18,14 +18,10 @@ import structops
 from .interpolation_cases import CASES
 from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
 
-# %% ../../nbs/tools/19_interpolation_rows.ipynb #3b7bdf09
+# %% ../../nbs/tools/19_interpolation_rows.ipynb #098c26e6
 def dense(indices: Tensor, values: Tensor, size: int) -> Tensor:
     """W, written out."""
     return (one_hot(indices.long(), size) * values[..., None]).sum(-2)
-
-
-def _size(source: Source, *sizes: int) -> int:
-    return min(int(source.pick(sizes)), source.largest)
 
 
 def sparse(source: Source, rows: int, taps: int, size: int) -> tuple[Tensor, Tensor]:
@@ -38,20 +34,20 @@ def sparse(source: Source, rows: int, taps: int, size: int) -> tuple[Tensor, Ten
 
 def _product(source: Source, transposed: bool = False) -> Arguments:
     rows, size, columns = (
-        _size(source, 1, 130, 21),
-        _size(source, 1, 40, 9),
-        _size(source, 1, 2, 7, 37, 11),
+        source.size(1, 130, 21),
+        source.size(1, 40, 9),
+        source.size(1, 2, 7, 37, 11),
     )
-    W = sparse(source, rows, _size(source, 1, 16, 4, 3), size)
+    W = sparse(source, rows, source.size(1, 16, 4, 3), size)
     rhs = source.randn(*source.batch, rows if transposed else size, columns)
     return (*W, rhs, size) if transposed else (*W, rhs)
 
 
 def _sandwich(source: Source) -> Arguments:
-    rows, m, n = _size(source, 1, 21), _size(source, 1, 9), _size(source, 12, 3)
-    left, right = sparse(source, _size(source, 30, 10), 4, m), sparse(source, rows, 2, n)
+    rows, m, n = source.size(1, 21), source.size(1, 9), source.size(12, 3)
+    left, right = sparse(source, source.size(30, 10), 4, m), sparse(source, rows, 2, n)
     base = source.randn(*source.batch, m, n, scale=n**-0.5)
-    return base, *left, *right, source.randn(*source.batch, rows, _size(source, 1, 11))
+    return base, *left, *right, source.randn(*source.batch, rows, source.size(1, 11))
 
 
 def _dense_sandwich(
@@ -98,7 +94,7 @@ def _bad_sandwich(source: Source) -> list[BadCall]:
         BadCall((x[0, 0], *W, *W, x), ValueError, "base"),
     ]
 
-# %% ../../nbs/tools/19_interpolation_rows.ipynb #dcbe6680
+# %% ../../nbs/tools/19_interpolation_rows.ipynb #bf160005
 def keys_matrix(grid: Tensor, x: Tensor) -> Tensor:
     """The weight of every node of one axis, (..., size)."""
     low, high, size = grid[0].to(x), grid[-1].to(x), len(grid)
@@ -132,7 +128,7 @@ def _points(source: Source) -> Arguments:
     """Points that are still on the grid if doubled. Cells are powers of two, and so exact."""
     d = source.pick([4, 3, 1, 2])
     grids = [torch.arange(-2.0 - a, 4 + 2 * a, device=source.device) / 2 for a in range(d)]
-    points = source.randn(*source.batch, _size(source, 1, 40, 5), d).tanh() * 0.6 + 0.125
+    points = source.randn(*source.batch, source.size(1, 40, 5), d).tanh() * 0.6 + 0.125
     return grids, points
 
 

@@ -49,7 +49,7 @@ def dense_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:
     output = torch.stack(states[:-1] if reverse else states[1:])
     return (output,) if c is None else (output, c)
 
-# %% ../../nbs/tools/22_recurrent_rows.ipynb #76dd2f55
+# %% ../../nbs/tools/22_recurrent_rows.ipynb #c315a1e7
 def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -> Layer:
     """A random layer. Each optional tensor may be absent."""
     G, K, batch, randn = 3 + lstm, H * (1 + skips), source.batch, source.randn
@@ -122,6 +122,7 @@ _row = partial(
     Row,
     family="recurrent",
     dtypes=REAL,
+    autocast="result",
     kernels=("recurrent_layer", "recurrent_layer_vjp"),
 )
 

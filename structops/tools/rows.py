@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REAL', 'COMPLEX', 'Arguments', 'Source', 'BadCall', 'Case', 'Row', 'ModuleRow']
 
-# %% ../../nbs/tools/01_rows.ipynb #546343aa
+# %% ../../nbs/tools/01_rows.ipynb #6cbe7eb6
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +38,10 @@ class Source:
         """One of the options."""
         return (self.choose or self._random.choice)(options)
 
+    def size(self, *options: int) -> int:
+        """One of these sizes, or `largest` if that is less."""
+        return min(int(self.pick(options)), self.largest)
+
     def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
         """Gaussian numbers, the same on every device, without touching the global random state."""
         values = torch.randn(shape, dtype=self.dtype, generator=self._generator)
@@ -51,7 +55,7 @@ class BadCall(NamedTuple):
     error: type[Exception]
     culprit: str
 
-# %% ../../nbs/tools/01_rows.ipynb #4f557166
+# %% ../../nbs/tools/01_rows.ipynb #d9f2daed
 @dataclass(frozen=True)
 class Case:
     """One line of a benchmark table.
@@ -87,6 +91,7 @@ class Row:
     - `batch_dims(*args)` and `output_batch_dims` say where the batch starts in each, if it has one.
     - `huge(source)` draws arguments with long rows, for a test to repeat past 2^31 elements.
     - `kernels` are those that a forward and backward run, if not `<name>` and `<name>_vjp`.
+    - `plain` says that it is written in torch's own operators, and has no kernel.
     - `approximate` says that the gradient is the oracle's by definition, and not the result's.
     - `structured` says that arguments stop being valid if their rows or columns are repeated.
     - `exceptions` gives, by topic of the contract, what does not hold and why.
@@ -106,6 +111,7 @@ class Row:
     autocast: str | None = "product"
     variant: str = ""
     kernels: tuple[str, ...] = ()
+    plain: bool = False
     approximate: bool = False
     structured: bool = False
     cases: Sequence[Case] = ()
@@ -114,12 +120,13 @@ class Row:
     device: str = "cpu"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "kernels", self.kernels or (self.name, f"{self.name}_vjp"))
+        if not (self.kernels or self.plain):
+            object.__setattr__(self, "kernels", (self.name, f"{self.name}_vjp"))
 
     @property
     def has_backward(self) -> bool:
         """Whether a kernel computes its gradient."""
-        return self.kernels[-1].endswith("_vjp")
+        return not self.plain and self.kernels[-1].endswith("_vjp")
 
     @property
     def title(self) -> str:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['OPERATORS', 'MODULES', 'rows_of', 'cases_of']
 
-# %% ../../nbs/tools/04_table.ipynb #25b19eca
+# %% ../../nbs/tools/04_table.ipynb #5086e4d7
 from structops.tools import (
+    affine_rows,
     butterfly_rows,
     interpolation_rows,
     piecewise_rows,
@@ -15,7 +16,14 @@ from structops.tools import (
 )
 from .rows import Case, ModuleRow, Row
 
-_FAMILIES = butterfly_rows, piecewise_rows, spectral_rows, interpolation_rows, recurrent_rows
+_FAMILIES = (
+    butterfly_rows,
+    piecewise_rows,
+    spectral_rows,
+    interpolation_rows,
+    affine_rows,
+    recurrent_rows,
+)
 OPERATORS: list[Row] = [row for family in _FAMILIES for row in family.OPERATORS]
 MODULES: list[ModuleRow] = [row for family in _FAMILIES for row in family.MODULES]
 

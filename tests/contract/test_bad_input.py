@@ -32,6 +32,7 @@ def bad_calls(row):
     yield from spoiled_tensors(args, list(parameters), row.device)
     for i, (arg, parameter) in enumerate(zip(args, parameters.values(), strict=False)):
         required = isinstance(arg, (torch.Tensor, bool)) and parameter.default is not None
+        required &= parameter.annotation != torch.Tensor | None
         for value in [[1.0], "yes"] + [2.5] * (not isinstance(arg, float)) + [None] * required:
             yield BadCall(substitute(args, {i: value}), TypeError, parameter.name)
 
@@ -61,8 +62,8 @@ def test_errors_name_the_argument_and_are_the_same_on_both_paths(row, requires_g
 
 @each_row
 def test_the_private_operators_refuse_bad_input_too(row, each_backend):
-    if row.variant:
-        pytest.skip("a variant calls the operator of its first row")
+    if row.variant or row.plain:
+        pytest.skip("it has no operator of its own")
     public = sample(row, torch.float32)
     for operator, args, _ in private_calls(row, public).forward:
         names = [argument.name for argument in operator._schema.arguments]

@@ -137,15 +137,15 @@ def test_export(row):
     shapes = tuple(None if dims[i] is None else {dims[i]: batch} for i in positions(args, True))
     shapes, other_batch = (None, 5) if "Export" in row.exceptions else ((shapes,), 7)
     program = torch.export.export(Wrapper(), (tensors,), dynamic_shapes=shapes)
-    assert f"structops.{row.kernels[0]}." in str(program.graph)
+    assert row.plain or f"structops.{row.kernels[0]}." in str(program.graph)
     _, others = of_tensors(row.function, sample(row, batch=(other_batch,), seed=1), integers=True)
     assert_agree(program.module()(others), function(*others))
 
 
 @each_row_in(torch.float32, torch.complex128, on=HARDWARE)
 def test_opcheck(row, dtype, each_backend):
-    if row.variant:
-        pytest.skip("a variant calls the operator of its first row")
+    if row.variant or row.plain:
+        pytest.skip("it has no operator of its own")
     operator, args, _ = private_calls(row, sample(row, dtype, largest=4)).forward[-1]
     results = torch.library.opcheck(
         operator, map_tensors(lambda x: x.detach().requires_grad_(), args)

@@ -58,8 +58,11 @@ def test_float32_gradients_stay_accurate_over_a_large_batch(row):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(row, dtype, each_backend):
     args = sample(row, torch.float32)
-    target = {"product": dtype, "float32": torch.float32, None: torch.float32}[row.autocast]
-    expected, grads = differentiate(row.function, map_tensors(lambda a: a.to(target), args))
+    target = dtype if row.autocast in ("product", "result") else torch.float32
+    if row.autocast == "result":
+        expected, grads = differentiate(lambda *args: row.function(*args).to(target), args)
+    else:
+        expected, grads = differentiate(row.function, map_tensors(lambda a: a.to(target), args))
     cast = torch.autocast(row.device, dtype=dtype)
     if "Autocast" in row.exceptions:
         found, _ = differentiate(cast(row.function), args, grads)

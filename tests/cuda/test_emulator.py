@@ -15,6 +15,7 @@ BARRIER = "__syncthreads();"
 ROOT = CudaTarget("butterfly", "emulated").root
 # A row and a batch size at which kernels pass every barrier of the family's files.
 TRIALS = {
+    "affine": ("index_linear", 9),
     "butterfly": ("butterfly_multiply_tied", 9),
     "interpolation": ("interp_t_matmul", 3),
     "piecewise": ("learned_nonlin", 99),

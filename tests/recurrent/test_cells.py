@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-import torch
 from support import ROWS, assert_agree, sample, substitute
 
 import structops
@@ -30,12 +29,26 @@ def test_batch_dimensions_broadcast(name, each_backend):
     for i, dim in enumerate(row.batch_dims(*args)):
         if dim is not None:
 
-            def expanded(*some, i=i):
-                return row.oracle(*substitute(some, {i: some[i].expand_as(args[i])}))
+            def expanded(*some, i=i, dim=dim):
+                less = some[i] if some[i].dim() == args[i].dim() else some[i].unsqueeze(dim)
+                return row.oracle(*substitute(some, {i: less.expand_as(args[i])}))
 
-            for less in args[i].narrow(dim + 1, 0, 1), args[i][:, :1] if dim else args[i][0]:
+            for less in args[i].narrow(dim + 1, 0, 1), args[i].select(dim, 0):
                 found, grads = differentiate(row.function, substitute(args, {i: less}))
                 assert_agree(found, differentiate(expanded, substitute(args, {i: less}), grads)[0])
+
+
+def test_results_may_be_changed_in_place():
+    row = ROWS["var_lstm_cell"]
+
+    def clamped(*args):
+        return tuple(y.clamp_(-0.3, 0.3) for y in row.function(*args))
+
+    found, grads = differentiate(clamped, sample(row))
+    expected = differentiate(
+        lambda *x: tuple(y.clamp(-0.3, 0.3) for y in row.oracle(*x)), sample(row), grads
+    )
+    assert_agree(found, expected[0])
 
 
 def test_an_lstm_wants_a_pair_and_a_gru_does_not():

@@ -103,7 +103,8 @@ def test_skips_of_a_packed_sequence(batch_first):
         return pack_padded_sequence(tensor, lengths, enforce_sorted=False)
 
     y, state = module(own(x), own(skips), hx, mask=own(mask))
-    for given in (own(skips), pack(skips)):
+    longer = torch.cat([skips.where(skips < T, T + 2), skips[:2]])
+    for given in (own(skips), pack(skips), own(longer)):
         packed, found = module(pack(x), given, hx)
         assert_agree([packed.data, found], [pack(own(y)).data, state])
     with pytest.raises(ValueError, match=r"^skip_connect must be packed with"):
@@ -253,11 +254,40 @@ def test_the_checkpoint_and_the_start(kind):
 
 
 def test_pruning_a_cell():
-    module, x = build(VarGRU), torch.randn(T, B, INPUTS)
+    module, x = build(VarGRU, dropout=0.1), torch.randn(T, B, INPUTS)
     prune.l1_unstructured(module.cell0, "weight_hh", 0.5)
-    for _ in range(2):
-        module(x)[0].sum().backward()
+    for dtype in (torch.float32, torch.float64):
+        module.to(dtype)(x.to(dtype))[0].sum().backward()
     assert (module.cell0.weight_hh_orig.grad != 0).equal(module.cell0.weight_hh_mask.bool())
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert_agree(module.to_torch()(x), module.eval()(x))
+
+
+@each_kind
+def test_what_code_for_torchs_modules_does(kind):
+    module = build(kind)
+    module.flatten_parameters()
+    args, _ = inputs(module)
+    expected = with_gradients(module, module(*args)[0].relu(), args[0])
+    assert_agree(with_gradients(module, module(*args)[0].relu_(), args[0]), expected)
+    assert not module.step(args[0][0])[0].detach_().requires_grad
+    with pytest.warns(Warning):  # that tracing is deprecated, and takes shapes for constants
+        assert_agree(torch.jit.trace(module, tuple(args))(*args)[0], module(*args)[0])
+    module.dropout = 0.5
+    assert not module(*args)[0].equal(module(*args)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_steps_in_half_precision_keep_no_copies_of_the_weights(dtype):
+    module, saved = VarLSTM(64, 64, dtype=dtype), []
+    with (
+        torch.autocast("cpu"),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
+    ):
+        y, _ = module.step(torch.ones(2, 64, dtype=dtype))
+    assert y.dtype == torch.bfloat16
+    large = {x.data_ptr() for x in saved if x.numel() >= 64 * 64}
+    assert large == {module.cell0.weight_ih.data_ptr(), module.cell0.weight_hh.data_ptr()}
 
 
 def test_compiled_with_dropout_a_mask_and_any_length():
@@ -294,6 +324,9 @@ def test_an_empty_batch(each_backend):
     y.sum().backward()
     assert y.shape == (T, 0, 2 * H) and h.shape == (4, 0, H)
     assert not module.cell0.weight_hh.grad.any()
+    module = build(VarGRU, dropout=0.5)
+    module.reset_noise(0)
+    assert module.step(x[0])[0].shape == (0, H)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ WIDTHS = {
 # twins there may be for each. Power iteration's long rows end in scalars. So do products with one
 # column, and part of the work on a cubic's weights.
 NEON_WORK = {
+    "affine": ("fmla", "fmadd", 100, 1 / 8),
     "butterfly": ("fmla", "fmadd", 100, 1 / 20),
     "piecewise": ("fdiv", "fdiv", 20, 1 / 20),
     "recurrent": ("fmla", "fmadd", 100, 1 / 20),

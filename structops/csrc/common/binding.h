@@ -52,6 +52,13 @@ inline Shape shape_of(const Tensor& tensor) {
   return Shape(sizes.begin(), sizes.end());
 }
 
+// `shape` with its last dimensions replaced.
+inline Shape ending(Shape shape, size_t dropped, std::initializer_list<int64_t> last) {
+  shape.resize(shape.size() - dropped);
+  shape.insert(shape.end(), last);
+  return shape;
+}
+
 inline int32_t dtype_code(ScalarType type) {
   if (type == ScalarType::Bool) return aoti_torch_dtype_bool();
   if (type == ScalarType::Int) return aoti_torch_dtype_int32();
@@ -139,6 +146,18 @@ inline void require_real(const Tensor& tensor) {
 template <class Body>
 void with_real(const Tensor& tensor, Body body) {
   tensor.scalar_type() == ScalarType::Float ? body(float{}) : body(double{});
+}
+
+// Indices as contiguous int64. On a GPU, the kernel must assert the range that is checked here.
+inline Tensor indices_below(const Tensor& indices, int64_t size) {
+  const ScalarType type = indices.scalar_type();
+  STRUCTOPS_REQUIRE(type == ScalarType::Long || type == ScalarType::Int);
+  const Tensor wide = contiguous_as(indices, ScalarType::Long);
+  if (std::is_same_v<Executor, Gpu>) return wide;
+  const int64_t* const first = read<int64_t>(wide);
+  STRUCTOPS_REQUIRE(std::all_of(first, first + wide.numel(),
+                                [size](int64_t index) { return index >= 0 && index < size; }));
+  return wide;
 }
 
 inline void require_alike(const Tensor& a, const Tensor& b) {

@@ -6,13 +6,6 @@
 namespace structops::interpolation {
 namespace {
 
-// `shape` with its last dimensions replaced.
-Shape ending(Shape shape, size_t dropped, std::initializer_list<int64_t> last) {
-  shape.resize(shape.size() - dropped);
-  shape.insert(shape.end(), last);
-  return shape;
-}
-
 // Contiguous matrices at one stride from each other: the tensor itself if it is such, or a copy.
 class Stacked {
  public:

@@ -1,6 +1,6 @@
 // Cubic weights and their statistics. A thread writes one line of four taps, or adds to one offset
 // of the band, so neighbouring threads touch neighbouring memory.
-#include "interpolation/scatter.cuh"
+#include "common/scatter.cuh"
 
 #include "interpolation/keys.h"
 

@@ -1,7 +1,7 @@
 // Products with W. A thread has one entry of the dense result or operand, so neighbouring threads
 // read neighbouring columns, and a row's indices and values are broadcast to them.
+#include "common/scatter.cuh"
 #include "interpolation/kernels.h"
-#include "interpolation/scatter.cuh"
 
 namespace structops::interpolation {
 namespace {

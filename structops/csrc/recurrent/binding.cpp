@@ -29,7 +29,7 @@ class Call {
     const Shape shapes[] = {
         all,  state, {gates_, all.back(), width_},  {gates_, depth_, width_}, state, state,
         bias, bias,  shape({gates_}, {all.back()}), shape({gates_}, {depth_})};
-    for (int i = 0; i < kReals; ++i) require(reals[i], shapes[i]);
+    for (int i = 0; i < kReals; ++i) require(reals[i], shapes[i], i == kWih || i == kWhh);
     for (const Optional& tensor : {mask, skip_connect}) {
       if (!tensor) continue;
       require_together(*tensor, input_);
@@ -37,7 +37,8 @@ class Call {
     }
     STRUCTOPS_REQUIRE(!mask || mask->scalar_type() == ScalarType::Bool);
     if (mask) mask_ = dense(*mask);
-    if (skip_connect) take_skips(*skip_connect);
+    STRUCTOPS_REQUIRE(!skip_connect || reals[kHiddenSkip]);
+    if (skip_connect) skips_ = indices_below(*skip_connect, all[0] + 1);
   }
 
   // The batch dimensions between others.
@@ -53,9 +54,11 @@ class Call {
     return shape({keep ? input_.size(0) : 0}, {kept_rows(gates_), width_});
   }
 
-  void require(const Optional& tensor, const Shape& shape) const {
+  void require(const Optional& tensor, const Shape& shape, bool may_be_half = false) const {
     if (!tensor) return;
-    require_alike(*tensor, input_);
+    require_together(*tensor, input_);
+    const ScalarType type = may_be_half ? compute_type(*tensor) : tensor->scalar_type();
+    STRUCTOPS_REQUIRE(type == input_.scalar_type());
     STRUCTOPS_REQUIRE(shape_of(*tensor) == shape);
   }
 
@@ -115,7 +118,7 @@ class Call {
 
     void multiply(const Product<T>& p) override {
       using torch::stable::detail::from;
-      const Stack<T> c{p.c, p.rows * p.columns, p.columns, 1};
+      const Matrices<T> c{p.c, p.rows * p.columns, p.columns, 1};
       StableIValue stack[] = {from(view(p.a, p.count, p.rows, p.depth)),
                               from(view(p.b, p.count, p.depth, p.columns)),
                               from(view(c, p.count, p.rows, p.columns))};
@@ -130,7 +133,7 @@ class Call {
                              torch::headeronly::IntHeaderOnlyArrayRef(dims), true);
     }
 
-    Tensor view(Stack<T> stack, int64_t count, int64_t rows, int64_t columns) const {
+    Tensor view(Matrices<T> stack, int64_t count, int64_t rows, int64_t columns) const {
       return call.view(stack.data, {count, rows, columns}, {stack.apart, stack.down, stack.across});
     }
 
@@ -141,17 +144,6 @@ class Call {
     require_real(input);
     STRUCTOPS_REQUIRE(on_this_device_type(input) && input.dim() >= 2 && input.numel() > 0);
     return input;
-  }
-
-  // On a GPU, the kernel asserts what is checked here.
-  void take_skips(const Tensor& skips) {
-    const ScalarType type = skips.scalar_type();
-    STRUCTOPS_REQUIRE(reals_[kHiddenSkip] && (type == ScalarType::Long || type == ScalarType::Int));
-    skips_ = contiguous_as(skips, ScalarType::Long);
-    if (std::is_same_v<Executor, Gpu>) return;
-    const int64_t *const first = read<int64_t>(*skips_), steps = input_.size(0);
-    STRUCTOPS_REQUIRE(std::all_of(first, first + skips.numel(),
-                                  [steps](int64_t k) { return k >= 0 && k <= steps; }));
   }
 
   // A view of whichever held tensor contains this address.
@@ -227,6 +219,9 @@ auto layer_backward(Gradient d_output, Gradient d_last_c, Gradient, STRUCTOPS_PA
          to(kC), to(kHiddenSkip), to(kBih), to(kBhh), to(kNoiseIn), to(kNoiseHidden)},
         host, on);
   });
+  for (const Name name : {kWih, kWhh}) {
+    if (d[name]) d[name] = contiguous_as(*d[name], reals[name]->scalar_type());
+  }
   return std::tuple_cat(d);
 }
 

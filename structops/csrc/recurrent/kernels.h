@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "common/executor.h"
+#include "common/matrices.h"
 
 namespace structops::recurrent {
 
@@ -35,20 +36,11 @@ struct Gradients {
   T *input, *h, *w_ih, *w_hh, *c, *hidden_skip, *b_ih, *b_hh, *noise_in, *noise_hidden;
 };
 
-// A matrix for each gate. Entry (i, j) of gate g is data[g * apart + i * down + j * across].
-template <class T>
-struct Stack {
-  const T* data;
-  int64_t apart, down, across;
-
-  Stack transposed() const { return {data, apart, across, down}; }
-};
-
 // c = a @ b, for each of `count` gates.
 template <class T>
 struct Product {
   int64_t count, rows, depth, columns;
-  Stack<T> a, b;
+  Matrices<T> a, b;
   T* c;
 };
 

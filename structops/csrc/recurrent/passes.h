@@ -116,12 +116,12 @@ class Passes {
   }
 
  private:
-  static Stack<T> stack(const T* data, int64_t rows, int64_t columns) {
+  static Matrices<T> stack(const T* data, int64_t rows, int64_t columns) {
     return {data, rows * columns, columns, 1};
   }
 
   // A left factor, whose gates share one copy unless there is noise.
-  static Stack<T> factor(const T* data, const T* noise, int64_t rows, int64_t columns) {
+  static Matrices<T> factor(const T* data, const T* noise, int64_t rows, int64_t columns) {
     return {data, noise ? rows * columns : 0, columns, 1};
   }
 
@@ -134,7 +134,7 @@ class Passes {
     return {start, steps, steps * B};
   }
 
-  Stack<T> input_factor(Chunk chunk, T* spread) {
+  Matrices<T> input_factor(Chunk chunk, T* spread) {
     if (!layer_.noise_in && !layer_.mask) return {layer_.input + chunk.start * B * I, 0, I, 1};
     machine_.run(SpreadInput<T>{chunk.rows, I, layer_, chunk.start, spread});
     return factor(spread, layer_.noise_in, chunk.rows, I);

@@ -11,7 +11,7 @@
 #include "common/flat.cuh"
 #include "common/sums.cuh"
 
-namespace structops::interpolation {
+namespace structops {
 
 template <class T>
 struct Scattered {
@@ -54,4 +54,4 @@ void sum_scattered(const Gpu& gpu, T* result, int64_t length, int64_t items, int
   add_up(gpu, Copies<T>{data, result, copies, 1, length, 0});
 }
 
-}  // namespace structops::interpolation
+}  // namespace structops
