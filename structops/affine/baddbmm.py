@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affine_product', 'affine_product_backward', 'baddbmm']
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #b502b23d
+# %% ../../nbs/affine/01_baddbmm.ipynb #1c8cb075
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -23,7 +23,7 @@ from structops.runtime.arguments import (
 from ..runtime.internals import nothing_intercepts
 from ..runtime.precision import FULL_DTYPES, as_factors, check_dtypes, rounded, widened
 from ..runtime.register import register
-from ..runtime.rules import Gradients, Spec
+from ..runtime.rules import Gradients, Spec, without_autocast
 
 # %% ../../nbs/affine/01_baddbmm.ipynb #14b136a5
 def affine_product(C: Tensor, A: Tensor, B: Tensor, beta: float, alpha: float) -> Tensor:
@@ -41,7 +41,7 @@ def affine_product_backward(
         alpha * (A.mT @ G) if needs[2] else None,
     )
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #718e6f2c
+# %% ../../nbs/affine/01_baddbmm.ipynb #e098e9cc
 LARGEST_SIDE = 32, 16  # on the CPU, and on a GPU
 
 
@@ -79,16 +79,38 @@ def _expanded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor if tensor.shape == shape else tensor.expand(shape)
 
 
-def _by_torch(C: Tensor, A: Tensor, B: Tensor, shape: tuple[int, ...], **scales: Any) -> Tensor:
-    batch = shape[:-2]
-    if B.dim() == 2:  # one large product, whose gradient for B needs no sum
-        A = _expanded(A, (*batch, *A.shape[-2:])).flatten(0, -2)
-        return torch.addmm(C.expand(shape).flatten(0, -2), A, B, **scales).view(shape)
-    A, B = (_expanded(x, (*batch, *x.shape[-2:])) for x in (A, B))
-    if len(batch) == 1:
-        return torch.baddbmm(C, A, B, **scales)
-    flat = (x.flatten(0, -3) for x in (C.expand(shape), A, B))
-    return torch.baddbmm(*flat, **scales).view(shape)
+def _is_single(matrices: Tensor) -> bool:
+    return all(size == 1 for size in matrices.shape[:-2])
+
+
+def _folded(C: Tensor, A: Tensor, B: Tensor, shape: tuple[int, ...], **scales: Any) -> Tensor:
+    """One tall product, for a single B."""
+    A = _expanded(A, (*shape[:-1], A.shape[-1])).flatten(0, -2)
+    return torch.addmm(C.expand(shape).flatten(0, -2), A, B.reshape(B.shape[-2:]), **scales).view(
+        shape
+    )
+
+
+def _product(
+    C: Tensor, A: Tensor, B: Tensor, shape: tuple[int, ...], beta: Any, alpha: Any
+) -> Tensor:
+    (*batch, m, n), k, scales = shape, A.shape[-1], {"beta": beta, "alpha": alpha}
+    largest = LARGEST_SIDE[int(C.is_cuda)]
+    small = m <= largest and k <= largest and n <= largest and not C.is_complex()
+    # The gradient of a shared factor has a term for each matrix, which may outweigh all the rest.
+    heavy_A = _is_single(A) and not _is_single(B) and m * k > n * (m + k)
+    heavy_B = _is_single(B) and not _is_single(A) and k * n > m * (k + n)
+    if small and not (heavy_A or heavy_B):
+        A, B = _expanded(widened(A), (*batch, m, k)), _expanded(widened(B), (*batch, k, n))
+        return rounded(_operator(_expanded(widened(C), shape), A, B, beta, alpha), C.dtype)
+    if beta == 0:  # under a transform, torch multiplies by it
+        C = C[None][:0].sum()
+    if heavy_A:
+        return _folded(C.expand(shape).mT, B.mT, A.mT, (*batch, n, m), **scales).mT.contiguous()
+    if _is_single(B):
+        return _folded(C, A, B, shape, **scales)
+    full = C.expand(shape), A.expand(*batch, m, k), B.expand(*batch, k, n)
+    return torch.baddbmm(*(x.flatten(0, -3) for x in full), **scales).view(shape)
 
 
 def _result_shape(input: Tensor, batch1: Tensor, batch2: Tensor) -> tuple[int, ...]:
@@ -117,7 +139,10 @@ def _shortcut(input: Any, batch1: Any, batch2: Any, beta: Any, alpha: Any) -> Te
         ):
             return None
         if max(m, k, n) > LARGEST_SIDE[input.is_cuda]:
-            return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
+            together = input.device == batch1.device == batch2.device
+            return (
+                torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha) if together else None
+            )
         input = _expanded(input, (count, m, n))
         return cast(Tensor, _operator(input, batch1, batch2, float(beta), float(alpha)))
     except (AttributeError, RuntimeError, TypeError, ValueError):
@@ -132,7 +157,7 @@ def _check_writable(input: Tensor, shape: tuple[int, ...]) -> None:
             f"input must not be expanded for inplace=True, got strides {input.stride()}"
         )
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #919ec15e
+# %% ../../nbs/affine/01_baddbmm.ipynb #d688502c
 def baddbmm(
     input: Tensor,
     batch1: Tensor,
@@ -149,7 +174,7 @@ def baddbmm(
     tensors are floating-point or complex.
 
     `inplace=True` is `input.copy_(result)`. It is differentiable, and needs an `input` of the
-    result's shape that is not expanded.
+    result's shape that is not expanded. Under autocast it computes in `input`'s dtype.
     """
     plain = not torch.compiler.is_compiling() and nothing_intercepts((input, batch1, batch2))
     if (
@@ -168,13 +193,9 @@ def baddbmm(
         beta = as_float("beta", beta)
     if not (dtype.is_complex and isinstance(alpha, complex)):
         alpha = as_float("alpha", alpha)
-    if inplace:
-        _check_writable(input, shape)
-    (C, A, B), (*batch, m, n), k = tensors.values(), shape, batch1.shape[-1]
-    largest = LARGEST_SIDE[int(input.is_cuda)]
-    if dtype.is_complex or m > largest or k > largest or n > largest:
-        result = _by_torch(C, A, B, shape, beta=beta, alpha=alpha)
-    else:
-        A, B = _expanded(widened(A), (*batch, m, k)), _expanded(widened(B), (*batch, k, n))
-        result = rounded(_operator(_expanded(widened(C), shape), A, B, beta, alpha), dtype)
-    return input.copy_(result) if inplace else result
+    if not inplace:
+        return _product(tensors["input"], tensors["batch1"], tensors["batch2"], shape, beta, alpha)
+    _check_writable(input, shape)
+    with without_autocast([input]):  # which would round what `input` has accumulated
+        A, B = rounded(batch1, input.dtype), rounded(batch2, input.dtype)
+        return input.copy_(_product(input, A, B, shape, beta, alpha))

@@ -6,7 +6,7 @@
 __all__ = ['CENTRES', 'CORNERS', 'LEGACY', 'positions', 'affine_points', 'affine_points_backward', 'affine_grid',
            'LegacyAffineGrid']
 
-# %% ../../nbs/affine/02_grid.ipynb #086cbfde
+# %% ../../nbs/affine/02_grid.ipynb #9fc530fb
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +20,7 @@ from structops.runtime.arguments import (
     check_type,
     shape_error,
 )
+from ..runtime.internals import in_jit_trace
 from ..runtime.modules import real_dtype
 from ..runtime.precision import FULL_DTYPES, after_autocast, check_dtypes, rounded, widened
 from ..runtime.register import register
@@ -84,9 +85,13 @@ _operator = register(
     autocast="float32",
 )
 
-# %% ../../nbs/affine/02_grid.ipynb #9d1f88ec
+# %% ../../nbs/affine/02_grid.ipynb #1b0617d5
 def affine_grid(
-    theta: Tensor, size: Sequence[int], align_corners: bool = False, *, grad_scale: float = 1.0
+    theta: Tensor,
+    size: Sequence[int],
+    align_corners: bool | None = False,
+    *,
+    grad_scale: float = 1.0,
 ) -> Tensor:
     """`F.affine_grid`: the places at which `F.grid_sample` reads to warp an image by `theta`.
 
@@ -99,11 +104,12 @@ def affine_grid(
     dtype, d = check_alike(**after_autocast({"theta": theta})), _axes(theta)
     if not isinstance(size, (tuple, list)):
         raise TypeError(f"size must be a tuple of integers, got {type(size).__name__}")
-    size, batch = [check_integer("size", n, 0) for n in size], list(theta.shape[:-2])
+    size = [int(n) if in_jit_trace() else check_integer("size", n, 0) for n in size]
+    batch = list(theta.shape[:-2])
     if len(size) != len(batch) + 1 + d or size[: len(batch)] != batch:
         expected = ", ".join([*map(str, batch), "C", *"DHW"[3 - d :]])
         raise ValueError(f"size must be ({expected}) for this theta, got {tuple(size)}")
-    check_type("align_corners", align_corners, bool)
+    check_type("align_corners", False if align_corners is None else align_corners, bool)
     convention, s = CORNERS if align_corners else CENTRES, check_finite("grad_scale", grad_scale)
     return rounded(_operator(widened(theta), size[-d:], convention, s), dtype)
 

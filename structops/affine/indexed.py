@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slices', 'rows_of', 'scores', 'scores_backward', 'index_linear', 'IndexLinear']
 
-# %% ../../nbs/affine/03_indexed.ipynb #c893184f
+# %% ../../nbs/affine/03_indexed.ipynb #232996fc
 from collections.abc import Sequence
 
 import torch
@@ -21,10 +21,10 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.indices import INDEX_DTYPES, check_companion, check_indices, is_readable
+from ..runtime.internals import in_jit_trace
 from ..runtime.modules import real_dtype
 from structops.runtime.precision import (
     REAL_DTYPES,
-    as_factors,
     check_dtypes,
     check_factors,
     rounded,
@@ -71,7 +71,7 @@ def scores_backward(
             d_W = _added(d_W, V, j[..., k], own * x.unsqueeze(-2))
     return d_x, d_W, _added(None, V, j, g) if needs[2] else None, None
 
-# %% ../../nbs/affine/03_indexed.ipynb #e4dd9255
+# %% ../../nbs/affine/03_indexed.ipynb #c9c1421e
 def _check_sizes(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) -> None:
     if weight.dim() != 2:
         raise shape_error("weight", "(words, features)", weight)
@@ -123,8 +123,9 @@ def _cut_down(
 
 def _is_shared(indices: Tensor) -> bool:
     """Whether it holds a single row, however often that is repeated."""
+    eager = not (torch.compiler.is_compiling() or in_jit_trace())  # a graph may meet other strides
     dims = zip(indices.shape[:-1], indices.stride(), strict=False)
-    return all(size == 1 or (stride == 0 and size > 0) for size, stride in dims)
+    return all(size == 1 or (eager and stride == 0 and size > 0) for size, stride in dims)
 
 # %% ../../nbs/affine/03_indexed.ipynb #daab0dc2
 def index_linear(
@@ -161,12 +162,12 @@ def index_linear(
         weight, bias = _cut_down(weight, bias, words, sparse)
     return rounded(_operator(input, weight, bias, indices.expand(*batch, K)), dtype)
 
-# %% ../../nbs/affine/03_indexed.ipynb #b7e0b619
+# %% ../../nbs/affine/03_indexed.ipynb #be1b778d
 class IndexLinear(nn.Linear):
     """An `nn.Linear`, with the same checkpoint, that can compute only some of its outputs.
 
-    To tie it to an embedding, set `layer.weight = embedding.weight`. `sparse` is that of
-    `index_linear`; the full layer's gradients are always dense.
+    To tie it to an embedding, set `layer.weight = embedding.weight`, and give both the same
+    `sparse`. That is as in `index_linear`; the full layer's gradients are always dense.
     """
 
     def __init__(
@@ -190,11 +191,13 @@ class IndexLinear(nn.Linear):
         """The outputs at `indices` (..., K), or all of them."""
         if indices is not None:
             return index_linear(input, self.weight, self.bias, indices, sparse=self.sparse)
-        tensors = as_factors(_named(input, self.weight, self.bias))
-        check_alike(**tensors)
-        if input.dim() == 0 or input.shape[-1] != self.in_features:
-            raise shape_error("input", f"(..., {self.in_features})", input)
-        return F.linear(tensors["input"], tensors["weight"], tensors.get("bias"))
+        try:
+            return super().forward(input)
+        except (RuntimeError, TypeError):
+            check_factors(_named(input, self.weight, self.bias))
+            if input.dim() == 0 or input.shape[-1] != self.in_features:
+                raise shape_error("input", f"(..., {self.in_features})", input) from None
+            raise
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ", sparse=True" * self.sparse

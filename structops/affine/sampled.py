@@ -75,7 +75,7 @@ def _checked_counts(counts: Any) -> Tensor:
         raise ValueError(f"counts must be finite and at least 0, got {given[bad][0].item():g}")
     return given
 
-# %% ../../nbs/affine/05_sampled.ipynb #ef890774
+# %% ../../nbs/affine/05_sampled.ipynb #dc615f2f
 class SampledOutput(nn.Module):
     """An output layer over `len(counts)` words, with its loss.
 
@@ -115,6 +115,8 @@ class SampledOutput(nn.Module):
     def reset_parameters(self) -> None:
         """Starts the layer as `nn.Linear` does, and the noise from the constructor's `counts`."""
         self.linear.reset_parameters()
+        if self._edges.is_meta and not self.edges.is_meta:
+            raise ValueError("counts must have values for reset_parameters, got a meta tensor")
         self.edges.copy_(self._edges)
 
     def forward(self, hidden: Tensor, target: Tensor) -> Tensor:

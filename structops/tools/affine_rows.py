@@ -36,8 +36,8 @@ def _bad_matrices(source: Source) -> list[BadCall]:
     wrong += [((C, A[0, 0], B), "batch1")]
     return [BadCall((*tensors, 1.0, 1.0), ValueError, name) for tensors, name in wrong]
 
-# %% ../../nbs/tools/24_affine_rows.ipynb #dba4aa1a
-def _affine_grid(theta: Tensor, size: Any, align_corners: bool, grad_scale: float) -> Tensor:
+# %% ../../nbs/tools/24_affine_rows.ipynb #a82b43b2
+def _affine_grid(theta: Tensor, size: Any, align_corners: bool | None, grad_scale: float) -> Tensor:
     """Takes the last sizes alone, so that the suite may change the batch."""
     known = isinstance(theta, Tensor) and not theta.is_nested and isinstance(size, tuple)
     size = (*theta.shape[:-2], 1, *size) if known else size
@@ -137,7 +137,7 @@ def _bad_scores(source: Source) -> list[BadCall]:
         *(BadCall((s, bad), ValueError, "log_noise") for bad in (s[:, 1:], s[1:], s[None])),
     ]
 
-# %% ../../nbs/tools/24_affine_rows.ipynb #e08681e7
+# %% ../../nbs/tools/24_affine_rows.ipynb #163c69c2
 _row = partial(Row, family="affine", dtypes=REAL)
 _loss = partial(
     _row,
@@ -193,7 +193,9 @@ OPERATORS = [
         bad_calls=_bad_picks,
         batch_dims=lambda *_: (0, None, None, 0),
         autocast="result",
-        exceptions={"Transforms": "`sparse=True` is for plain autograd."},
+        exceptions={
+            "Transforms": "`sparse=True` is for plain autograd. `func.grad` keeps the gather."
+        },
     ),
     _loss("nce_loss", function=_nce, oracle=partial(_by_probabilities, True)),
     _loss("sampled_softmax_loss", function=_softmax, oracle=partial(_by_probabilities, False)),

@@ -72,6 +72,19 @@ def test_beta_of_zero_ignores_nan(k, batch, device):
     (y, d_input, *_), _ = differentiate(partial(baddbmm, beta=0), (A * math.nan, A, B))
     assert_agree(y, A @ B)
     assert not d_input.any()
+    mapped = torch.func.vmap(partial(baddbmm, beta=0))(*(x[None] for x in (A * math.nan, A, B)))
+    assert_agree(mapped[0], y)
+
+
+@pytest.mark.parametrize("k", [9, 40])
+def test_one_matrix_and_many_vectors_are_one_tall_product(k):
+    randn = Source(torch.float64).randn
+    for factors in (randn(2, 5, 1, k), randn(1, k, k)), (randn(k, k), randn(2, 5, k, 1)):
+        args = randn(5, 1, 1), *factors
+        agree(baddbmm, by_matmul, args)
+        with torch.profiler.profile() as profile:
+            differentiate(baddbmm, args)
+        assert not any("bmm" in event.name for event in profile.events())
 
 
 @pytest.mark.parametrize("k", [3, 40])
@@ -95,6 +108,18 @@ def test_in_place_refuses_a_broadcast_input_and_leaves_it_alone():
     with pytest.raises(RuntimeError, match="leaf"):
         baddbmm(A.clone().requires_grad_(), A, A, inplace=True)
     assert not row.any()
+
+
+def test_in_place_under_autocast_keeps_the_digits():
+    total, ones = torch.full((2, 4, 4), 1001.0), torch.ones(2, 4, 4)
+    with torch.autocast("cpu"):
+        assert (baddbmm(total, ones, ones.bfloat16(), inplace=True) == 1005).all()
+
+
+def test_large_matrices_on_mixed_devices():
+    A = torch.ones(2, 40, 40)
+    with pytest.raises(ValueError, match=r"^batch1 must be on the device of input"):
+        baddbmm(A, A.to("meta"), A.to("meta"))
 
 
 def test_in_place_under_the_compiler():

@@ -19,9 +19,9 @@ SIZES = [(1, 1), (1, 9), (9, 1), (17, 33), (2, 1100), (1, 1, 1), (3, 1, 5), (4, 
 
 
 @pytest.mark.fuzz
-@pytest.mark.filterwarnings("ignore:Since version 1.3.0")
+@pytest.mark.filterwarnings("ignore:Since version 1.3.0", "ignore:Default grid_sample")
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("corners", [False, True, None])
 def test_it_is_torchs(sizes, corners, device):
     theta = Source(torch.float64, device=device).randn(3, len(sizes), len(sizes) + 1)
     args = theta, torch.Size([3, 2, *sizes]), corners
@@ -63,6 +63,15 @@ def test_columns_stay_apart_under_autocast(device):
     assert theta.dtype == torch.bfloat16
     for grid in grids:
         assert grid.dtype == torch.float32 and len(grid[..., 0].unique()) == 1024
+
+
+def test_a_trace():
+    def warp(image, theta):
+        return F.grid_sample(image, affine_grid(theta, image.size()), align_corners=False)
+
+    args = torch.randn(2, 1, 5, 6), torch.randn(2, 2, 3)
+    with pytest.warns(Warning):  # that tracing is deprecated, and takes shapes for constants
+        assert torch.jit.trace(warp, args)(*args).equal(warp(*args))
 
 
 def test_only_theta_is_saved(each_backend):

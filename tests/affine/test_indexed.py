@@ -51,6 +51,12 @@ def test_shared_indices_take_a_matmul():
     assert_agree(found, expected, 2**-8)
 
 
+def test_an_export_from_shared_indices_serves_any():
+    layer, (x, _, _, j) = IndexLinear(E, V).double(), draw((3,), (3, 4))
+    exported = torch.export.export(layer, (x, j[0].expand(3, 4))).module()
+    assert_agree(exported(x, j), layer(x).gather(1, j))
+
+
 @pytest.mark.parametrize("index", [-1, V])
 @pytest.mark.parametrize("picks", [(4,), (3, 4)], ids=["shared", "own"])
 @pytest.mark.parametrize("sparse", [False, True])
@@ -117,6 +123,7 @@ def test_the_layer_is_a_linear(bias):
     layer.load_state_dict(linear.state_dict())
     x, _, _, j = draw((3,), (3, 4))
     assert isinstance(layer, nn.Linear) and layer(x).equal(linear(x))
+    assert_agree(layer(x.to_sparse()), linear(x))
     assert_agree(layer(x, j), linear(x).gather(1, j))
 
 

@@ -1,6 +1,7 @@
 """Clear errors, the same on both back ends, and no way around them."""
 
 import inspect
+from typing import get_args
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def bad_calls(row):
     yield from spoiled_tensors(args, list(parameters), row.device)
     for i, (arg, parameter) in enumerate(zip(args, parameters.values(), strict=False)):
         required = isinstance(arg, (torch.Tensor, bool)) and parameter.default is not None
-        required &= parameter.annotation != torch.Tensor | None
+        required &= type(None) not in get_args(parameter.annotation)
         for value in [[1.0], "yes"] + [2.5] * (not isinstance(arg, float)) + [None] * required:
             yield BadCall(substitute(args, {i: value}), TypeError, parameter.name)
 
