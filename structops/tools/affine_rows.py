@@ -137,7 +137,7 @@ def _bad_scores(source: Source) -> list[BadCall]:
         *(BadCall((s, bad), ValueError, "log_noise") for bad in (s[:, 1:], s[1:], s[None])),
     ]
 
-# %% ../../nbs/tools/24_affine_rows.ipynb #163c69c2
+# %% ../../nbs/tools/24_affine_rows.ipynb #c8f38307
 _row = partial(Row, family="affine", dtypes=REAL)
 _loss = partial(
     _row,
@@ -146,7 +146,10 @@ _loss = partial(
     batch_dims=lambda *_: (0, 0),
     autocast="float32",
     plain=True,
-    exceptions={"Devices": "It has no kernel, and runs in torch's operators on all of them."},
+    exceptions={
+        "Devices": "It has no kernel, and runs in torch's operators on all of them.",
+        "Threads": "Those may use several at any size.",
+    },
 )
 OPERATORS = [
     _row(

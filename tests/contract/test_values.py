@@ -60,7 +60,9 @@ def test_autocast(row, dtype, each_backend):
     args = sample(row, torch.float32)
     target = dtype if row.autocast in ("product", "result") else torch.float32
     if row.autocast == "result":
-        expected, grads = differentiate(lambda *args: row.function(*args).to(target), args)
+        expected, grads = differentiate(
+            lambda *args: map_tensors(lambda y: y.to(target), as_tuple(row.function(*args))), args
+        )
     else:
         expected, grads = differentiate(row.function, map_tensors(lambda a: a.to(target), args))
     cast = torch.autocast(row.device, dtype=dtype)
