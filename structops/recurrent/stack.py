@@ -67,7 +67,7 @@ def bernoulli_noise(p: float, batch: tuple[int, ...], weight: Tensor) -> Tensor 
     draw = torch.rand(weight.shape[0], *batch, weight.shape[1], dtype=dtype, device=weight.device)
     return (draw >= p).to(dtype) * (1 / (1 - p) if p < 1 else 0)
 
-# %% ../../nbs/recurrent/06_stack.ipynb #8072f5eb
+# %% ../../nbs/recurrent/06_stack.ipynb #22823434
 class Stack(nn.Module):
     """Layers of cells with `gates` gates, which see an earlier output too if it `skips`."""
 
@@ -168,11 +168,8 @@ class Stack(nn.Module):
 
         Noise is drawn unless it is given. Skips start from `hidden_skip`, or else from h.
         """
-        cells, lstm, sides = (
-            [cell() for cell in self._cells()],
-            self.gates == 4,
-            1 + self.bidirectional,
-        )
+        cells = [cell() for cell in self._cells()]
+        lstm, sides = self.gates == 4, 1 + self.bidirectional
         state = {} if hx is None else named_state("hx", hx, lstm)
         given = state | ({} if hidden_skip is None else {"hidden_skip": hidden_skip})
         named = {

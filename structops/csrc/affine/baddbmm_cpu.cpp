@@ -144,12 +144,12 @@ void multiply(const Baddbmm<T> job, int64_t begin, int64_t end) {
   for (int64_t index = begin, count = 1; index < end; index += count) {
     const T* const a = job.a.data + index * job.a.apart;
     const RowsAt<T> b = factors[index], input = job.beta != 0 ? inputs[index] : none;
-    T *const result = job.result + index * size, *const to =
-                                                     index < direct ? result : spare.numbers;
+    T* const result = job.result + index * size;
+    T* const to = index < direct ? result : spare.numbers;
     if constexpr (Depth > 0) {
       count = index < direct ? std::min({direct, b.end, input.end}) - index : 1;
-      (input.data ? shallow<V, Depth, true, T> : shallow<V, Depth, false, T>)(job, count, a, b,
-                                                                              input, to);
+      const auto run = input.data ? shallow<V, Depth, true, T> : shallow<V, Depth, false, T>;
+      run(job, count, a, b, input, to);
     }
     for (int first = 0; Depth == 0 && first < (Count == 1 ? 1 : n); first += 2 * Lanes) {
       const int j[2] = {Count == 1 ? 0 : std::min(first, n - Lanes),
