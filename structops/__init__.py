@@ -9,10 +9,12 @@ from .affine.indexed import index_linear
 from .affine.losses import nce_loss, sampled_softmax_loss
 from .butterfly.block_diag import twiddle_list_concat
 from .butterfly.factor import butterfly_factor_mult
+from .butterfly.hadamard import hadamard_transform
 from .butterfly.intermediates import (
     butterfly_multiply_intermediate,
     butterfly_multiply_intermediate_backward,
 )
+from .butterfly.kronecker_sparse import ks_multiply
 from .butterfly.multiply import butterfly_multiply
 from .butterfly.tied import butterfly_multiply_tied
 from .interpolation.cubic import cubic_interpolation
@@ -40,11 +42,13 @@ __all__ = [
     "cubic_interpolation",
     "eigenprojector",
     "eigh",
+    "hadamard_transform",
     "index_linear",
     "interp_matmul",
     "interp_t_matmul",
     "interpolated_matmul",
     "inv_sqrtm",
+    "ks_multiply",
     "learned_nonlin",
     "logm",
     "matrix_function",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OPERATORS', 'MODULES', 'rows_of', 'cases_of']
 
-# %% ../../nbs/tools/04_table.ipynb #5086e4d7
+# %% ../../nbs/tools/04_table.ipynb #eb43f535
 from structops.tools import (
     affine_rows,
     butterfly_rows,
@@ -13,11 +13,13 @@ from structops.tools import (
     piecewise_rows,
     recurrent_rows,
     spectral_rows,
+    transform_rows,
 )
 from .rows import Case, ModuleRow, Row
 
 _FAMILIES = (
     butterfly_rows,
+    transform_rows,
     piecewise_rows,
     spectral_rows,
     interpolation_rows,

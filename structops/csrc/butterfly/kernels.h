@@ -1,6 +1,8 @@
 // What the butterfly kernels of either device offer to the binding.
 #pragma once
 
+#include <type_traits>
+
 #include "common/executor.h"
 #include "common/rows.h"
 
@@ -44,5 +46,40 @@ void intermediates_backward(const Chain& chain, const Levels& saved, const Level
 void factor_mult(const Rows& abcd, const Rows& input, const Rows& output, Executor on);
 void factor_mult_backward(const Rows& abcd, const Rows& input, const Rows& grad, const Rows& d_abcd,
                           const Rows& d_input, Executor on);
+
+// A Walsh-Hadamard transform of contiguous real numbers, over bits [low, high) of their index.
+// Complex numbers are pairs of reals, with low = 1.
+struct Hadamard {
+  const void* input;
+  void* output;
+  Dtype dtype;
+  int64_t count;
+  int low, high;
+  double scale;
+};
+
+void hadamard(const Hadamard& job, Executor on);
+
+// Matrices that lie interleaved in memory: entry (r, c) of matrix (i, l) is at
+// i block + r down + c across + l.
+struct Interleaved {
+  void* data;
+  int64_t block, down, across;
+};
+
+// result = left right, for each of `blocks` x `width` real matrices. No size is zero.
+struct Products {
+  Interleaved left, right, result;
+  Dtype dtype;
+  int64_t blocks, width, rows, depth, columns;
+};
+
+// Whether those may be in half precision.
+constexpr bool kMultipliesHalves = std::is_same_v<Executor, Gpu>;
+
+// The batch is the rows.
+void tall_products(const Products& job, Executor on);
+// The batch is the depth. The result is contiguous, and never in half precision.
+void deep_products(const Products& job, Executor on);
 
 }  // namespace structops::butterfly

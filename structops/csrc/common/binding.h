@@ -37,7 +37,7 @@ inline Dtype dtype_of(ScalarType type) {
     case ScalarType::ComplexDouble:
       return Dtype::kComplex128;
     default:
-      throw std::invalid_argument("expected a floating-point or complex tensor");
+      throw std::runtime_error("structops kernel needs a floating-point or complex tensor");
   }
 }
 

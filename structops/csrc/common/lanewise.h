@@ -93,6 +93,35 @@ STRUCTOPS_INLINE void store_first(T* to, Vec<T> value, int count) {
 #endif
 }
 
+template <class T, size_t... Lane>
+STRUCTOPS_INLINE Vec<T> splat(T value, std::index_sequence<Lane...>) {
+  return Vec<T>{(void(Lane), value)...};
+}
+
+// `Count` numbers from memory, again and again across a vector. It is one load wherever the
+// instruction set allows.
+template <int Count, class T>
+STRUCTOPS_INLINE Vec<T> load_repeated(const T* from) {
+  constexpr int kBytes = Count * sizeof(T);
+  if constexpr (kBytes <= 8) {
+    using Word = std::conditional_t<kBytes == 4, float, double>;
+    return Vec<T>(splat(load<Word>(from), std::make_index_sequence<kLanes<Word>>{}));
+#if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
+  } else if constexpr (kBytes == 16) {
+    return Vec<T>(_mm512_maskz_broadcast_f32x4(-1, load<__m128>(from)));
+  } else if constexpr (kBytes == 32) {
+    return Vec<T>(_mm512_maskz_broadcast_f32x8(-1, load<__m256>(from)));
+#elif defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
+  } else if constexpr (kBytes == 16) {
+    return Vec<T>(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)));
+#endif
+  } else {
+    T lanes[kLanes<T>];
+    for (int lane = 0; lane < kLanes<T>; lane += Count) std::memcpy(lanes + lane, from, kBytes);
+    return load<Vec<T>>(lanes);
+  }
+}
+
 template <class Mask>
 STRUCTOPS_INLINE bool any_lane(Mask mask) {
   const auto words = Vec<uint64_t>(mask);

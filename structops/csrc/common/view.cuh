@@ -46,6 +46,15 @@ STRUCTOPS_DEVICE void with_storage(Dtype dtype, Body body) {
   body(T{});
 }
 
+// On the host, calls body(S{}, T{}) with the types that real numbers are stored and computed in.
+template <class Body>
+void with_real_storage(Dtype dtype, Body body) {
+  if (dtype == Dtype::kFloat16) return body(__half{}, float{});
+  if (dtype == Dtype::kBFloat16) return body(__nv_bfloat16{}, float{});
+  if (dtype == Dtype::kFloat64) return body(double{}, double{});
+  body(float{}, float{});
+}
+
 // Reads `count` numbers that are stored as S, `stride` bytes apart. The other values become zero.
 template <class S, class T, int N>
 STRUCTOPS_DEVICE void load_as(T (&values)[N], const char* data, int64_t offset, int64_t stride,

@@ -1,0 +1,131 @@
+// The Walsh-Hadamard transform on a CPU.
+//
+// The data is one flat array, so short rows share vectors with no special case. A pass holds eight
+// vectors in registers and serves three bits of the index. The first also serves the bits that
+// count lanes, by shuffles. Long rows are finished piece by piece, each while it is in cache.
+#include "butterfly/kernels.h"
+#include "common/scratch.h"
+#include "common/tile.h"
+
+namespace structops::butterfly {
+namespace {
+
+constexpr int kPassBits = 3, kCachedBits = 12;
+
+template <int Bit>
+constexpr int partner(int lane) {
+  return lane ^ 1 << Bit;
+}
+
+template <class T>
+class Transform {
+ public:
+  explicit Transform(const Hadamard& job) : low_(job.low), high_(job.high), scale_(job.scale) {
+    for (int bit = 0; bit < kLaneBits; ++bit) {
+      for (int lane = 0; lane < kLanes<T>; ++lane) signs_[bit][lane] = lane >> bit & 1 ? -1 : 1;
+    }
+  }
+
+  // `count` numbers, in whole rows and whole vectors. `to` may be `from`.
+  void operator()(const T* from, T* to, int64_t count) const {
+    below(std::max(high_, kLaneBits), from, to, count);
+  }
+
+ private:
+  static constexpr int kLaneBits = ceil_log2(kLanes<T>);
+
+  // Serves all the bits below `end`.
+  void below(int end, const T* from, T* to, int64_t count) const {
+    if (end <= kLaneBits + kPassBits)
+      return pass<true>(end - kLaneBits, kLaneBits, from, to, count);
+    const int bits = (end - kLaneBits - 1) % kPassBits + 1, first = end - bits;
+    const int64_t piece = first < kCachedBits ? count : int64_t{1} << first;
+    for (int64_t i = 0; i < count; i += piece) below(first, from + i, to + i, piece);
+    pass<false>(bits, first, to, to, count);
+  }
+
+  template <int Bit, int N>
+  STRUCTOPS_INLINE void across_lanes(Vec<T> (&x)[N]) const {
+    if constexpr (Bit < kLaneBits) {
+      if (low_ <= Bit && Bit < high_) {
+#pragma GCC unroll 8
+        for (int i = 0; i < N; ++i) x[i] = shuffle<partner<Bit>>(x[i], x[i]) + signs_[Bit] * x[i];
+      }
+      across_lanes<Bit + 1>(x);
+    }
+  }
+
+  // Serves `bits` bits, from `first` on.
+  template <bool First, int Bits = kPassBits>
+  void pass(int bits, int first, const T* from, T* to, int64_t count) const {
+    if constexpr (Bits > !First) {
+      if (bits < Bits) return pass<First, Bits - 1>(bits, first, from, to, count);
+    }
+    constexpr int kHeld = 1 << Bits;
+    const int64_t stride = First ? kLanes<T> : int64_t{1} << first;
+    for (int64_t group = 0; group < count; group += kHeld * stride) {
+      for (int64_t i = group; i < group + stride; i += kLanes<T>) {
+        Vec<T> x[kHeld];
+#pragma GCC unroll 8
+        for (int k = 0; k < kHeld; ++k) x[k] = load<Vec<T>>(from + i + k * stride);
+        if constexpr (First) {
+#pragma GCC unroll 8
+          for (int k = 0; k < kHeld; ++k) x[k] *= scale_;
+          across_lanes<0>(x);
+        }
+#pragma GCC unroll 3
+        for (int apart = 1; apart < kHeld; apart *= 2) {
+#pragma GCC unroll 8
+          for (int k = 0; k < kHeld; ++k) {
+            if (k & apart) continue;
+            const Vec<T> top = x[k], bottom = x[k | apart];
+            x[k] = top + bottom, x[k | apart] = top - bottom;
+          }
+        }
+#pragma GCC unroll 8
+        for (int k = 0; k < kHeld; ++k) store(to + i + k * stride, x[k]);
+      }
+    }
+  }
+
+  int low_, high_;
+  T scale_;
+  Vec<T> signs_[kLaneBits];
+};
+
+Rows one_row(const void* data, const Hadamard& job) {
+  Rows row;
+  row.data = static_cast<char*>(const_cast<void*>(data));
+  row.dtype = job.dtype, row.length = job.count, row.step = bytes_of(job.dtype);
+  return row;
+}
+
+template <class T>
+void run(const Hadamard& job, Threads threads) {
+  const Transform<T> transform(job);
+  const int64_t piece = int64_t{1} << std::max(job.high, kCachedBits);
+  threads = threads.for_work(0.5 * job.count * (job.high + 1) / kLanes<T>);
+  threads.split(ceil_div(job.count, piece), [&](int64_t, int64_t begin, int64_t end) {
+    for (int64_t first = begin * piece; first < end * piece; first += piece) {
+      const int64_t count = std::min(piece, job.count - first);
+      if (bytes_of(job.dtype) == sizeof(T) && count % kLanes<T> == 0) {
+        transform(static_cast<const T*>(job.input) + first, static_cast<T*>(job.output) + first,
+                  count);
+        continue;
+      }
+      const Window window{0, 0, 1, 1, ceil_div(count, kLanes<T>) * kLanes<T>, 1, first};
+      const Scratch tile(window.width * sizeof(T));
+      gather(one_row(job.input, job), window, tile.as<T>());
+      transform(tile.as<T>(), tile.as<T>(), window.width);
+      scatter(one_row(job.output, job), window, tile.as<T>());
+    }
+  });
+}
+
+}  // namespace
+
+void hadamard(const Hadamard& job, Threads threads) {
+  (job.dtype == Dtype::kFloat64 ? run<double> : run<float>)(job, threads);
+}
+
+}  // namespace structops::butterfly
