@@ -2,11 +2,17 @@
 
 __version__ = "0.1.0"
 
-from . import nn
+from . import nn, transforms
 from .affine.baddbmm import baddbmm
 from .affine.grid import affine_grid
 from .affine.indexed import index_linear
 from .affine.losses import nce_loss, sampled_softmax_loss
+from .butterfly.adapters import (
+    adapter_state_dict,
+    add_butterfly_adapters,
+    load_adapter_state_dict,
+    merge_adapters,
+)
 from .butterfly.block_diag import twiddle_list_concat
 from .butterfly.factor import butterfly_factor_mult
 from .butterfly.hadamard import hadamard_transform
@@ -16,6 +22,8 @@ from .butterfly.intermediates import (
 )
 from .butterfly.kronecker_sparse import ks_multiply
 from .butterfly.multiply import butterfly_multiply
+from .butterfly.permutation import bit_reversal
+from .butterfly.replace import replace_linear
 from .butterfly.tied import butterfly_multiply_tied
 from .interpolation.cubic import cubic_interpolation
 from .interpolation.interpolated import interpolated_matmul
@@ -31,9 +39,12 @@ from .spectral.power import power_iteration_unstable
 from .spectral.series import power_iteration, power_iteration_once
 
 __all__ = [
+    "adapter_state_dict",
+    "add_butterfly_adapters",
     "affine_grid",
     "backend",
     "baddbmm",
+    "bit_reversal",
     "butterfly_factor_mult",
     "butterfly_multiply",
     "butterfly_multiply_intermediate",
@@ -50,19 +61,23 @@ __all__ = [
     "inv_sqrtm",
     "ks_multiply",
     "learned_nonlin",
+    "load_adapter_state_dict",
     "logm",
     "matrix_function",
+    "merge_adapters",
     "nce_loss",
     "nn",
     "power_iteration",
     "power_iteration_once",
     "power_iteration_unstable",
     "replace_activations",
+    "replace_linear",
     "sampled_softmax_loss",
     "skip_gru_cell",
     "skip_lstm_cell",
     "sqrtm",
     "top_eigh",
+    "transforms",
     "twiddle_list_concat",
     "var_gru_cell",
     "var_lstm_cell",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Block2x2Diag', 'Block2x2DiagProduct', 'twiddle_list_concat']
 
-# %% ../../nbs/butterfly/08_block_diag.ipynb #e4c7db20
+# %% ../../nbs/butterfly/08_block_diag.ipynb #cdab80d6
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .factor import butterfly_factor_mult
 from .pairs import from_pairs
+from .permutation import log_size
 from .tied import butterfly_multiply_tied
 from ..runtime.arguments import check_integer, check_type, shape_error
 from ..runtime.modules import parameter_dtype
@@ -27,7 +28,7 @@ def _operands(twiddle: Tensor, input: Tensor, size: int, complex: bool) -> tuple
         raise shape_error("input", f"(..., {', '.join(map(str, ending))})", input)
     return from_pairs("ABCD", twiddle) if complex and input.is_complex() else twiddle, -len(ending)
 
-# %% ../../nbs/butterfly/08_block_diag.ipynb #d6ccdd50
+# %% ../../nbs/butterfly/08_block_diag.ipynb #27e6798c
 class Block2x2Diag(nn.Module):
     """One factor of even `size`. `ABCD` is (2, 2, size/2), with a further 2 if complex."""
 
@@ -86,10 +87,8 @@ class Block2x2DiagProduct(nn.Module):
     ) -> None:
         super().__init__()
         self.size = check_integer("size", size, least=2)
-        if self.size & (self.size - 1):
-            raise ValueError(f"size must be a power of two, got {size}")
         self.complex = parameter_dtype(dtype, complex).is_complex
-        sizes = [self.size >> k for k in range(self.size.bit_length() - 1)]
+        sizes = [self.size >> k for k in range(log_size("size", size))]
         self.factors: Any = nn.ModuleList(
             Block2x2Diag(s, complex, device=device, dtype=dtype) for s in sizes
         )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Butterfly']
 
-# %% ../../nbs/butterfly/06_layer.ipynb #745b1f0b
+# %% ../../nbs/butterfly/06_layer.ipynb #dbee568c
 import math
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .from_dense import factorise
 from .init import check_init, init_twiddle_
 from .multiply import butterfly_multiply
 from ..runtime.arguments import check_integer, check_type, shape_error
 from ..runtime.modules import KeepsComplex, parameter_dtype
 
-# %% ../../nbs/butterfly/06_layer.ipynb #5539356b
+# %% ../../nbs/butterfly/06_layer.ipynb #01c8e80b
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
 
@@ -72,6 +73,27 @@ class Butterfly(KeepsComplex):
         check_init(init, self.twiddle)
         self.init = init.detach().clone() if isinstance(init, Tensor) else init
         self.reset_parameters()
+
+    @classmethod
+    def from_dense(cls, matrix: Tensor, *, increasing_stride: bool = True) -> "Butterfly":
+        """A layer of one block and no bias that is `matrix`, if that is such a butterfly.
+
+        `matrix` is (n, n) with n a power of two, real or complex. Any other matrix of that shape
+        gets an approximation, and an unstructured one a very poor one. It takes O(n²) time.
+        """
+        check_type("increasing_stride", increasing_stride, bool)
+        twiddle = factorise(matrix, increasing_stride)
+        n = len(matrix)
+        return cls(
+            n,
+            n,
+            False,
+            matrix.is_complex(),
+            increasing_stride,
+            twiddle,
+            device=matrix.device,
+            dtype=matrix.dtype,
+        )
 
     @property
     def complex(self) -> bool:

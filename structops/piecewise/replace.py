@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REPLACED', 'replace_activations']
 
-# %% ../../nbs/piecewise/04_replace.ipynb #1a7970b1
+# %% ../../nbs/piecewise/04_replace.ipynb #a71498e0
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .layer import LearnedNonlin, check_pieces
 from ..runtime.arguments import check_integer, check_type
+from ..runtime.modules import leave_fast_path
 
 # %% ../../nbs/piecewise/04_replace.ipynb #eecd5b56
 REPLACED = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh)  # not subclasses, which may differ
@@ -73,16 +74,13 @@ def _inputs_seen(model: nn.Module, example_input: Any) -> dict[nn.Module, list[T
             hook.remove()
     return seen
 
-# %% ../../nbs/piecewise/04_replace.ipynb #3f5542f5
+# %% ../../nbs/piecewise/04_replace.ipynb #da4a1f7c
 def _tell_transformers(model: nn.Module) -> None:
     def learned(layer: nn.Module) -> bool:
         return isinstance(getattr(layer, "activation", None), LearnedNonlin)
 
+    leave_fast_path(model, learned)
     for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer) and learned(module):
-            module.activation_relu_or_gelu = 0
-        if isinstance(module, nn.TransformerEncoder) and any(map(learned, module.layers)):
-            module.use_nested_tensor = False
         if isinstance(module, nn.TransformerDecoderLayer) and learned(module):
             vars(module)["activation"] = module.activation
 

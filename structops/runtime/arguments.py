@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['HALF_DTYPES', 'check_type', 'check_integer', 'as_float', 'check_number', 'check_finite', 'check_choice',
-           'check_dtype', 'check_alike', 'common_batch', 'shape_error', 'check_shape']
+           'check_dtype', 'check_alike', 'check_matrix', 'common_batch', 'shape_error', 'check_shape']
 
-# %% ../../nbs/runtime/05_arguments.ipynb #6a09eeed
+# %% ../../nbs/runtime/05_arguments.ipynb #8d2c2cfe
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -93,6 +93,17 @@ def check_alike(**tensors: Tensor) -> torch.dtype:
                 f"{name} must be on the device of {first}, {device}, got {tensor.device}"
             )
     return dtype
+
+
+def check_matrix(name: str, matrix: Any) -> None:
+    """Requires a matrix that can be factorised: not empty, and with finite values."""
+    check_type(name, matrix, Tensor)
+    check_alike(**{name: matrix})
+    if matrix.dim() != 2 or matrix.numel() == 0:
+        raise shape_error(name, "(rows ≥ 1, columns ≥ 1)", matrix)
+    if matrix.is_meta or not matrix.isfinite().all():
+        got = "a meta tensor" if matrix.is_meta else "NaN or infinity"
+        raise ValueError(f"{name} must have finite values, got {got}")
 
 
 def common_batch(shapes: Mapping[str, Sequence[int]], trailing: int = 2) -> list[int]:

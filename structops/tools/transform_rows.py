@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['OPERATORS', 'MODULES']
 
-# %% ../../nbs/tools/26_transform_rows.ipynb #8202c8fe
+# %% ../../nbs/tools/26_transform_rows.ipynb #e6b26680
+from functools import partial
+
 import torch
 from torch import Tensor
 
 import structops
-from . import transform_cases
+from .. import transforms
+from . import model_cases, transform_cases
 from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
 
-# %% ../../nbs/tools/26_transform_rows.ipynb #176a1027
+# %% ../../nbs/tools/26_transform_rows.ipynb #63fa98c1
 def _hadamard_oracle(x: Tensor, scale: float) -> Tensor:
     index = torch.arange(x.shape[-1], device=x.device)
     shared = (index[:, None] & index)[..., None] >> torch.arange(16, device=x.device) & 1
@@ -71,8 +74,17 @@ OPERATORS = [
         batch_dims=lambda *_: (None, 0),
         huge=lambda s: (s.randn(8, 4, 4, 32, scale=0.5), s.randn(*s.batch, 1024)),
         dtypes=REAL,
-        cases=transform_cases.FACTORS,
+        cases=transform_cases.FACTORS + model_cases.CASES,
         exceptions={"Dtypes": "Complex ones work too, in torch's product."},
     ),
 ]
-MODULES: list[ModuleRow] = []
+MODULES = [
+    ModuleRow("Monarch", partial(structops.nn.Monarch, 10, 17, 3), (10,)),
+    ModuleRow(
+        "OrthogonalButterfly", partial(structops.nn.OrthogonalButterfly, 6, 2), (6,), random=False
+    ),
+    *(
+        ModuleRow(f"Transform ({build.__name__})", partial(build, size), (size,), random=False)
+        for build, size in [(transforms.fft, 8), (transforms.dst, 6), (transforms.hadamard, 8)]
+    ),
+]

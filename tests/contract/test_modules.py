@@ -50,7 +50,8 @@ def test_reset_parameters_sets_them_all_anew_and_follows_the_seed(row):
     module = row.build()
     first = copy.deepcopy(module.state_dict())
     module.reset_parameters()
-    nonzero = [(name, value) for name, value in module.state_dict().items() if value.any()]
+    state = module.state_dict().items()
+    nonzero = [(name, value) for name, value in state if value.any()] or state
     assert {first[name].equal(value) for name, value in nonzero} == {not row.random}
     torch.manual_seed(0)
     trained(module)(input_for(row))

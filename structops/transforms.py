@@ -1,0 +1,16 @@
+"""Trainable modules that start as exact fast transforms."""
+
+from .butterfly.permutation import bit_reversal
+from .butterfly.transforms import Transform, circulant, dct, dst, fft, hadamard, ifft, toeplitz
+
+__all__ = [
+    "Transform",
+    "bit_reversal",
+    "circulant",
+    "dct",
+    "dst",
+    "fft",
+    "hadamard",
+    "ifft",
+    "toeplitz",
+]
