@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['kronecker_sparse', 'kronecker_sparse_backward', 'ks_multiply']
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #c94983c3
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #27a7025f
 import torch
 from torch import Tensor
 
 from ..runtime.arguments import check_alike, check_type, shape_error
-from ..runtime.precision import as_factors, product_dtype
+from ..runtime.precision import as_factors
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 
@@ -32,7 +32,7 @@ def kronecker_sparse_backward(
         d_W = torch.einsum("nijl,nikl->ijkl", g.reshape(-1, a, b, d), x.reshape(-1, a, c, d).conj())
     return d_W, kronecker_sparse(W.transpose(1, 2).conj(), g) if needs[1] else None
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #d65e8017
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #41557a9c
 def _shape(weight: Tensor, input: Tensor) -> list[Spec]:
     dtype = check_alike(weight=weight, input=input)
     if weight.dim() != 4 or weight.numel() == 0:
@@ -54,12 +54,9 @@ _operator = register(
 
 
 def _torch_is_faster(weight: Tensor) -> bool:
-    _, b, c, _ = weight.shape
+    _, b, c, d = weight.shape
     # A block does b c / (b + c) multiply-adds for each number that it moves.
-    if weight.is_cpu:
-        halves = product_dtype(weight).itemsize == 2
-        return b * c > (256 if halves else 512) * (b + c)
-    return b * c > 32 * (b + c)
+    return d == 1 and b * c > 256 * (b + c) if weight.is_cpu else b * c > 32 * (b + c)
 
 # %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #31a0d17e
 def ks_multiply(weight: Tensor, input: Tensor) -> Tensor:

@@ -42,9 +42,9 @@ def test_a_nan_stays_within_its_block(device):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize(("side", "dtype"), [(5, torch.complex128), (1100, torch.float64)])
+@pytest.mark.parametrize(("side", "dtype"), [(5, torch.complex128), (520, torch.float64)])
 def test_complex_and_large_blocks_go_to_torch(side, dtype, where):
-    W, x = draw(3, 1, side, side, 2, dtype=dtype, device=where)
+    W, x = draw(3, 2, side, side, 1, dtype=dtype, device=where)
     found, grads = differentiate(ks_multiply, (W, x))
     assert_agree(found, differentiate(ROW.oracle, (W, x), grads)[0])
     assert found[0].is_contiguous() and not kernels_run_by(lambda: ks_multiply(W, x))

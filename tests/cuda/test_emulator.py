@@ -22,6 +22,7 @@ TRIALS = {
     "recurrent": ("nn.VarSkipLSTM", 9),
     "spectral": ("inv_sqrtm", 9),
 }
+OWN_TRIALS = {"butterfly/hadamard_cuda.cu": ("hadamard_transform", 9, 4096)}
 USERS = {"common/exchange.cuh": "butterfly", "common/team.cuh": "spectral"}
 BARRIERS = [
     pytest.param(file, occurrence, marks=[pytest.mark.full] * (file != "common/exchange.cuh"))
@@ -40,10 +41,10 @@ def planted(tmp_path, file, old, new, occurrence=0):
     return root
 
 
-def passes(root=None, family="butterfly", **settings):
-    title, batch = TRIALS[family]
+def passes(root=None, family="butterfly", file=None, **settings):
+    title, batch, largest = OWN_TRIALS.get(file, (*TRIALS[family], 1024))
     with emulated(family, root, most_blocks=2, **settings):
-        return compare(ROWS[title], sample(ROWS[title], batch=(batch,), largest=1024)).share <= 1
+        return compare(ROWS[title], sample(ROWS[title], batch=(batch,), largest=largest)).share <= 1
 
 
 @pytest.mark.parametrize("family", families())
@@ -54,7 +55,7 @@ def test_the_sources_as_they_are_pass(family):
 @pytest.mark.parametrize(("file", "occurrence"), BARRIERS)
 def test_each_barrier_is_missed(file, occurrence, tmp_path):
     root, folder = planted(tmp_path, file, BARRIER, ";", occurrence), file.partition("/")[0]
-    trial = partial(passes, root, USERS[file] if folder == "common" else folder)
+    trial = partial(passes, root, USERS[file] if folder == "common" else folder, file)
     for order in (False, True):
         with pytest.raises(RuntimeError, match="data race in shared memory"):
             trial(reversed=order)
