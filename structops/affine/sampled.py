@@ -56,10 +56,11 @@ def log_probability(edges: Tensor, words: Tensor, dtype: torch.dtype) -> Tensor:
     """ln q of these words."""
     return ((rows_of(edges, words + 1) - rows_of(edges, words)).to(dtype) / _TICKETS).log()
 
-# %% ../../nbs/affine/05_sampled.ipynb #a2d2a6a1
+# %% ../../nbs/affine/05_sampled.ipynb #d2129a95
 def _checked_counts(counts: Any) -> Tensor:
     try:
-        given = counts if isinstance(counts, Tensor) else torch.tensor(counts, device="cpu")
+        listed = not isinstance(counts, Tensor)
+        given = torch.tensor(counts, dtype=torch.float64, device="cpu") if listed else counts
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(
             f"counts must be a tensor or a list of numbers, got {type(counts).__name__}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_butterfly_adapters', 'adapter_state_dict', 'load_adapter_state_dict', 'merge_adapters']
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #5660f460
+# %% ../../nbs/butterfly/18_adapters.ipynb #9903c2c5
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,18 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from .orthogonal import OrthogonalButterfly
-from .targets import ADAPTER, choose_layers, matrix_of
+from .targets import ADAPTER, choose_layers, matrix_of, obstacles_to
 from ..runtime.arguments import check_integer, check_shape, check_type
-from ..runtime.precision import REAL_DTYPES, check_dtypes, rounded
+from ..runtime.precision import REAL_DTYPES, check_dtypes, rounded, widened
 from ..runtime.rules import without_autocast
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #58e2cb6a
-def _rotated(adapter: OrthogonalButterfly, x: Tensor) -> Tensor:
+# %% ../../nbs/butterfly/18_adapters.ipynb #757d47e8
+_HOOK = "_structops_hook"  # where a module keeps the handle of our hook
+
+
+def _rotated(adapter: OrthogonalButterfly, x: Any) -> Tensor:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return x  # type: ignore[no-any-return]  # for the layer to refuse
+    if x.layout is torch.jagged:
+        parts = _rotated(adapter, x.values()), x.offsets(), x.lengths()  # type: ignore[attr-defined]
+        return torch.nested.nested_tensor_from_jagged(*parts)
     if x.is_nested:
-        rows = [_rotated(adapter, row) for row in x.unbind()]
-        return torch.nested.as_nested_tensor(rows, layout=x.layout)
-    if not x.is_floating_point():
-        return x  # for the layer to refuse
+        return torch.nested.as_nested_tensor([_rotated(adapter, row) for row in x.unbind()])
     return rounded(adapter(rounded(x, adapter.angles.dtype)), x.dtype)
 
 
@@ -33,6 +38,10 @@ def _rotate_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     if args:
         return (_rotated(adapter, args[0]), *args[1:]), kwargs
     return args, {name: _rotated(adapter, x) for name, x in kwargs.items()}
+
+
+def _nest_without_gradients(encoder: nn.TransformerEncoder, _: Any) -> None:
+    encoder.use_nested_tensor = not torch.is_grad_enabled()
 
 
 def _adapters(model: nn.Module) -> dict[str, OrthogonalButterfly]:
@@ -52,11 +61,13 @@ def add_butterfly_adapters(
     matches no `nn.Linear` or Hugging Face `Conv1D` is an error, and nothing is changed. A layer
     with a tied weight, or inside `nn.MultiheadAttention`, is skipped with a warning.
 
-    The outputs start the same. Adapters are float32 in a half-precision model. Returns the names
+    The outputs start the same. A half-precision layer gets a float32 adapter. Returns the names
     of the adapted layers; make the optimiser afterwards.
     """
     nblocks = check_integer("nblocks", nblocks, least=1)
     layers, earlier = choose_layers(model, targets), _adapters(model).values()
+    if not layers:
+        return []
     spared = {adapter.angles for adapter in earlier}
     for parameter in set(model.parameters()) - spared:
         parameter.requires_grad, parameter.grad = False, None
@@ -65,10 +76,14 @@ def add_butterfly_adapters(
         dtype = torch.promote_types(W.dtype, torch.float32)
         adapter = OrthogonalButterfly(W.shape[1], nblocks, device=W.device, dtype=dtype)
         layer.add_module(ADAPTER, adapter.train(layer.training))
-        vars(adapter)["hook"] = layer.register_forward_pre_hook(_rotate_input, with_kwargs=True)
+        setattr(layer, _HOOK, layer.register_forward_pre_hook(_rotate_input, with_kwargs=True))
+    for module in model.modules():
+        nests = isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
+        if nests and not hasattr(module, _HOOK):
+            setattr(module, _HOOK, module.register_forward_pre_hook(_nest_without_gradients))
     return [names[0] for names in layers.values()]
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #e157ddcb
+# %% ../../nbs/butterfly/18_adapters.ipynb #26f1ad59
 def _angles(model: nn.Module) -> dict[str, Tensor]:
     adapters = _adapters(model).items()
     if not adapters:
@@ -99,19 +114,24 @@ def load_adapter_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
         angles.copy_(values[name])
 
 
-@torch.no_grad()
 def merge_adapters(model: nn.Module) -> list[str]:
     """Folds each adapter into its layer's weight and removes it, in place. Returns their names.
 
     The model has its plain layers and its `state_dict` keys again, and stays frozen.
     """
     adapters = _adapters(model)
-    for name, adapter in adapters.items():
-        layer = model.get_submodule(name)
+    names = {model.get_submodule(name): name for name in adapters}
+    for layer, reason in obstacles_to(model, list(names)).items():
+        raise ValueError(f"model must have layers that can be merged, got {names[layer]}: {reason}")
+    for layer, name in names.items():
         W = matrix_of(layer)
-        adapter.to(torch.promote_types(W.dtype, torch.float32))
-        with without_autocast([W]):
-            W.copy_(adapter.inverse(W.to(adapter.angles.dtype)))
-        vars(adapter)["hook"].remove()
+        with torch.inference_mode(W.is_inference()), torch.no_grad(), without_autocast([W]):
+            wide = widened(W)
+            W.copy_(adapters[name].to(wide.dtype).inverse(wide))
         delattr(layer, ADAPTER)
+    for module in model.modules():
+        if hook := vars(module).pop(_HOOK, None):
+            hook.remove()
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = True
     return list(adapters)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Butterfly']
 
-# %% ../../nbs/butterfly/06_layer.ipynb #dbee568c
+# %% ../../nbs/butterfly/06_layer.ipynb #3e520d37
 import math
 from typing import Any
 
@@ -16,10 +16,10 @@ from torch.nn.functional import pad
 from .from_dense import factorise
 from .init import check_init, init_twiddle_
 from .multiply import butterfly_multiply
-from ..runtime.arguments import check_integer, check_type, shape_error
+from ..runtime.arguments import check_features, check_integer, check_type
 from ..runtime.modules import KeepsComplex, parameter_dtype
 
-# %% ../../nbs/butterfly/06_layer.ipynb #01c8e80b
+# %% ../../nbs/butterfly/06_layer.ipynb #d6348db0
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
 
@@ -108,7 +108,6 @@ class Butterfly(KeepsComplex):
 
     def forward(self, input: Tensor, transpose: bool = False, conjugate: bool = False) -> Tensor:
         """Multiplies by the matrix, transposed or conjugated if asked; then adds the bias."""
-        check_type("input", input, Tensor)
         check_type("transpose", transpose, bool)
         check_type("conjugate", conjugate, bool)
         twiddle: Tensor = self.twiddle
@@ -118,9 +117,7 @@ class Butterfly(KeepsComplex):
                 f"transpose=True gives {self.in_features} outputs, which the bias of "
                 f"{self.out_features} does not fit; use bias=False"
             )
-        size = self.out_features if transpose else self.in_features
-        if input.shape[-1:] != (size,):
-            raise shape_error("input", f"(..., {size})", input)
+        check_features(input, self.out_features if transpose else self.in_features)
         widens = twiddle.is_complex() and input.is_floating_point()
         if widens and torch.promote_types(input.dtype, torch.complex64) == twiddle.dtype:
             input = input.to(twiddle.dtype)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Monarch']
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #dbd50d5b
+# %% ../../nbs/butterfly/16_monarch.ipynb #0d466563
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .kronecker_sparse import ks_multiply
-from ..runtime.arguments import check_integer, check_matrix, check_type, shape_error
+from ..runtime.arguments import check_features, check_integer, check_matrix, check_type
 from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.precision import widened
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #bc41d846
+# %% ../../nbs/butterfly/16_monarch.ipynb #59da7f7b
 class Monarch(KeepsComplex):
     """A linear layer whose matrix is a product of two Kronecker-sparse factors.
 
@@ -27,6 +27,8 @@ class Monarch(KeepsComplex):
     With p = ⌈in / g⌉, s = ⌈out / g⌉, and m the smaller of them rounded up to a multiple of g,
     `weight1` is (g, m, p, 1) and `weight2` is (1, s, m, g), as `ks_multiply` takes them.
     """
+
+    weight = None  # for models that ask whether a layer has one, as T5 does
 
     def __init__(
         self,
@@ -61,9 +63,7 @@ class Monarch(KeepsComplex):
 
     def forward(self, input: Tensor) -> Tensor:
         """Multiplies `input`, (..., in_features), by the matrix, and adds the bias."""
-        check_type("input", input, Tensor)
-        if input.shape[-1:] != (self.in_features,):
-            raise shape_error("input", f"(..., {self.in_features})", input)
+        check_features(input, self.in_features)
         if padding := -self.in_features % self.groups:
             input = pad(input, (0, padding))
         y = ks_multiply(self.weight2, ks_multiply(self.weight1, input))

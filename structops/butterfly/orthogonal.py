@@ -5,25 +5,32 @@
 # %% auto #0
 __all__ = ['turning_pairs', 'OrthogonalButterfly']
 
-# %% ../../nbs/butterfly/17_orthogonal.ipynb #a50edaae
-from typing import Any
-
+# %% ../../nbs/butterfly/17_orthogonal.ipynb #d8a41266
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from .multiply import butterfly_multiply, strides
-from ..runtime.arguments import check_integer, check_type, shape_error
+from ..runtime.arguments import check_features, check_integer
 from ..runtime.modules import real_dtype
 from ..runtime.precision import widened
 
-# %% ../../nbs/butterfly/17_orthogonal.ipynb #16436d33
-def turning_pairs(size: int, nblocks: int) -> Tensor:
-    """Whether each pair, (nblocks, log n, n/2), lies wholly within the first `size` positions."""
+# %% ../../nbs/butterfly/17_orthogonal.ipynb #755f7cab
+def turning_pairs(size: int, nblocks: int) -> list[int]:
+    """For each step, how many of its pairs lie wholly within the first `size` positions."""
     log_n = max(1, (size - 1).bit_length())
-    s = torch.tensor([strides(log_n, b % 2 == 0) for b in range(nblocks)], device="cpu")[..., None]
-    p = torch.arange(2 ** (log_n - 1), device="cpu")
-    return 2 * p - p % s + s < size
+    steps = [s for block in range(nblocks) for s in strides(log_n, block % 2 == 0)]
+    return [size // (2 * s) * s + max(0, size % (2 * s) - s) for s in steps]
+
+
+def _for_every_pair(angles: Tensor, size: int, nblocks: int) -> Tensor:
+    """(nblocks, log n, n/2), with zeros for the pairs that stay put."""
+    counts = turning_pairs(size, nblocks)
+    pairs = 2 ** (len(counts) // nblocks - 1)
+    if size != 2 * pairs:
+        gaps = [pairs - count for count in counts]
+        parts = zip(angles.split(counts), angles.new_zeros(sum(gaps)).split(gaps), strict=True)
+        angles = torch.cat([part for both in parts for part in both])
+    return angles.view(nblocks, -1, pairs)
 
 
 class OrthogonalButterfly(nn.Module):
@@ -32,8 +39,6 @@ class OrthogonalButterfly(nn.Module):
     It is `nblocks` butterflies of rotations, in alternating directions. The parameter `angles` is
     flat, in the order applied. A block has size · log₂(size) / 2 of them at a power of two.
     """
-
-    _places: Tensor
 
     def __init__(
         self,
@@ -46,20 +51,13 @@ class OrthogonalButterfly(nn.Module):
         super().__init__()
         self.size = check_integer("size", size, least=1)
         self.nblocks = check_integer("nblocks", nblocks, least=1)
-        count = int(turning_pairs(self.size, self.nblocks).sum())
+        count = sum(turning_pairs(self.size, self.nblocks))
         self.angles = nn.Parameter(torch.empty(count, device=device, dtype=real_dtype(dtype)))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Makes it the identity."""
         nn.init.zeros_(self.angles)
-        self._place_angles()
-
-    def _place_angles(self) -> None:
-        """Notes which angle each pair has, counting from 1. Those with none get 0."""
-        turns = turning_pairs(self.size, self.nblocks)
-        places = turns.flatten().cumsum(0).view(turns.shape) * turns
-        self.register_buffer("_places", places.to(self.angles.device), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
         """Rotates the last dimension of `input`, (..., size)."""
@@ -70,14 +68,11 @@ class OrthogonalButterfly(nn.Module):
         return self._rotate(input, backwards=True)
 
     def _rotate(self, input: Tensor, backwards: bool) -> Tensor:
-        check_type("input", input, Tensor)
-        if input.shape[-1:] != (self.size,):
-            raise shape_error("input", f"(..., {self.size})", input)
-        places = self._places
-        angles = pad(widened(self.angles), (1, 0)).gather(0, places.flatten()).view(places.shape)
+        check_features(input, self.size)
+        angles = _for_every_pair(widened(self.angles), self.size, self.nblocks)
         angles = -angles.flip(0, 1) if backwards else angles
         cos, sin = angles.cos(), angles.sin()
-        twiddle = torch.stack([cos, -sin, sin, cos], -1).view(1, *places.shape, 2, 2)
+        twiddle = torch.stack([cos, -sin, sin, cos], -1).view(1, *angles.shape, 2, 2)
         increasing = not backwards or self.nblocks % 2 == 0
         twiddle = twiddle.to(self.angles.dtype)
         return butterfly_multiply(twiddle, input.unsqueeze(-2), increasing, self.size).squeeze(-2)
@@ -90,7 +85,3 @@ class OrthogonalButterfly(nn.Module):
     def extra_repr(self) -> str:
         """The constructor's arguments."""
         return f"size={self.size}, nblocks={self.nblocks}"
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._place_angles()  # which a module from the meta device lacks

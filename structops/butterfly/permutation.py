@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['log_size', 'bit_reversal', 'Permutation']
 
-# %% ../../nbs/butterfly/12_permutation.ipynb #b6bd918d
+# %% ../../nbs/butterfly/12_permutation.ipynb #1a5892d8
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime.arguments import check_integer, check_type, shape_error
+from ..runtime.arguments import check_features, check_integer, shape_error
 from ..runtime.indices import INDEX_DTYPES
 from ..runtime.modules import parameter_dtype
 from ..runtime.precision import check_dtypes
@@ -52,7 +52,7 @@ def _checked(perm: Any) -> Tensor:
         raise ValueError(f"perm must hold {expected}, got none that is {int(missing[0])}")
     return order
 
-# %% ../../nbs/butterfly/12_permutation.ipynb #46c52dc7
+# %% ../../nbs/butterfly/12_permutation.ipynb #3ea9e00c
 class Permutation(nn.Module):
     """A fixed reordering of the last dimension: `output = input[..., perm]`.
 
@@ -91,9 +91,7 @@ class Permutation(nn.Module):
         return self._reordered(input, self.perm.argsort())
 
     def _reordered(self, input: Tensor, order: Tensor) -> Tensor:
-        check_type("input", input, Tensor)
-        if input.shape[-1:] != (self.size,):
-            raise shape_error("input", f"(..., {self.size})", input)
+        check_features(input, self.size)
         if input.device != order.device:
             where = f"{order.device}, got {input.device}"
             raise ValueError(f"input must be on the device of perm, {where}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Replacement', 'replace_linear']
 
-# %% ../../nbs/butterfly/19_replace.ipynb #9382c8f5
+# %% ../../nbs/butterfly/19_replace.ipynb #3d39c3cd
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,9 +16,10 @@ from .monarch import Monarch
 from .targets import choose_layers, matrix_of
 from ..runtime.arguments import check_integer, check_matrix
 from ..runtime.modules import leave_fast_path
+from ..runtime.precision import widened
 from ..runtime.rules import without_autocast
 
-# %% ../../nbs/butterfly/19_replace.ipynb #00e9e64b
+# %% ../../nbs/butterfly/19_replace.ipynb #08a8a9e0
 class Replacement(NamedTuple):
     """A new layer's `parameters`, bias included, and ‖new − old‖ / ‖old‖ of its matrix."""
 
@@ -32,7 +33,7 @@ def _projected(name: str, layer: nn.Module, groups: int) -> tuple[Monarch, Repla
     new = Monarch.from_dense(W, groups=groups).requires_grad_(W.requires_grad)
     new.bias = dict(layer.named_parameters()).get("bias")
     with torch.no_grad(), without_autocast([W]):
-        wide = W.to(torch.promote_types(W.dtype, torch.float32))
+        wide = widened(W)
         error = float((new.to_dense() - wide).norm() / wide.norm()) if W.any() else 0.0
     return new.train(layer.training), Replacement(sum(p.numel() for p in new.parameters()), error)
 

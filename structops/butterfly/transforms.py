@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Transform', 'toeplitz', 'circulant', 'fft', 'ifft', 'dct', 'dst', 'hadamard']
 
-# %% ../../nbs/butterfly/13_transforms.ipynb #38059193
+# %% ../../nbs/butterfly/13_transforms.ipynb #cb3f08ef
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,10 +13,16 @@ from torch.nn.functional import pad
 from .init import fourier_twiddle
 from .layer import Butterfly
 from .permutation import Permutation, bit_reversal, log_size
-from ..runtime.arguments import check_alike, check_integer, check_type, shape_error
+from structops.runtime.arguments import (
+    check_alike,
+    check_features,
+    check_integer,
+    check_type,
+    shape_error,
+)
 from ..runtime.modules import parameter_dtype
 
-# %% ../../nbs/butterfly/13_transforms.ipynb #05974dda
+# %% ../../nbs/butterfly/13_transforms.ipynb #dc66ae48
 class Transform(torch.nn.Module):
     """What the functions of `structops.transforms` return.
 
@@ -40,9 +46,7 @@ class Transform(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """Transforms the last dimension of `input`, which is real or complex."""
-        check_type("input", input, Tensor)
-        if input.shape[-1:] != (self.in_features,):
-            raise shape_error("input", f"(..., {self.in_features})", input)
+        check_features(input, self.in_features)
         if self.real and input.is_complex():
             re, im = self.forward(torch.stack([input.real, input.imag])).to(input.real.dtype)
             return torch.complex(re, im)

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['HALF_DTYPES', 'check_type', 'check_integer', 'as_float', 'check_number', 'check_finite', 'check_choice',
-           'check_dtype', 'check_alike', 'check_matrix', 'common_batch', 'shape_error', 'check_shape']
+           'check_dtype', 'check_alike', 'check_matrix', 'common_batch', 'shape_error', 'check_features', 'check_shape']
 
-# %% ../../nbs/runtime/05_arguments.ipynb #8d2c2cfe
+# %% ../../nbs/runtime/05_arguments.ipynb #7c20e5ae
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -101,7 +101,7 @@ def check_matrix(name: str, matrix: Any) -> None:
     check_alike(**{name: matrix})
     if matrix.dim() != 2 or matrix.numel() == 0:
         raise shape_error(name, "(rows ≥ 1, columns ≥ 1)", matrix)
-    if matrix.is_meta or not matrix.isfinite().all():
+    if matrix.is_meta or not matrix.detach().isfinite().all():
         got = "a meta tensor" if matrix.is_meta else "NaN or infinity"
         raise ValueError(f"{name} must have finite values, got {got}")
 
@@ -124,6 +124,13 @@ def common_batch(shapes: Mapping[str, Sequence[int]], trailing: int = 2) -> list
 def shape_error(name: str, expected: str, tensor: Tensor) -> ValueError:
     """The error for a tensor whose shape is not the `expected` one."""
     return ValueError(f"{name} must have shape {expected}, got {tuple(tensor.shape)}")
+
+
+def check_features(input: Tensor, size: int) -> None:
+    """Requires a layer's `input` to be a tensor of shape (..., size)."""
+    check_type("input", input, Tensor)
+    if input.shape[-1:] != (size,):
+        raise shape_error("input", f"(..., {size})", input)
 
 
 def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:

@@ -46,7 +46,7 @@ def _factorisation(device: str, n: int) -> Contenders:
         "SVD": partial(torch.linalg.svd, matrix),
     }
 
-# %% ../../nbs/tools/28_model_cases.ipynb #f445220b
+# %% ../../nbs/tools/28_model_cases.ipynb #1a9d8c4a
 TARGETS = ["c_attn", "c_fc"]
 
 
@@ -68,7 +68,8 @@ def _fine_tuning(device: str) -> Contenders:
     config = transformers.GPT2Config(n_layer=6, use_cache=False)
     ours, lora, boft = (transformers.GPT2LMHeadModel(config).to(device) for _ in range(3))
     for name in structops.add_butterfly_adapters(ours, TARGETS):
-        boft.set_submodule(name, nn.Linear(*boft.get_submodule(name).weight.shape, device=device))
+        inputs, outputs = boft.get_submodule(name).weight.shape
+        boft.set_submodule(name, nn.Linear(inputs, outputs, device=device))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # BOFT's, if it cannot build its CUDA extension
         low_rank = peft.LoraConfig(r=8, target_modules=TARGETS, fan_in_fan_out=True)

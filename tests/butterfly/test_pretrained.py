@@ -123,6 +123,49 @@ def test_the_transformers_fast_path_does_not_bypass_them(change, padded):
     assert (found - before)[kept].abs().mean() > 0.01
 
 
+def test_an_adapted_encoder_has_gradients_in_evaluation():
+    model, x, mask = encoder().eval(), torch.randn(2, 6, 24), torch.arange(6).expand(2, 6) > 3
+    add_butterfly_adapters(model, ["linear1"])
+    model(x, src_key_padding_mask=mask).square().sum().backward()
+    assert model.layers[0].linear1.butterfly_adapter.angles.grad.any()
+    merge_adapters(model)
+    assert model.use_nested_tensor and not any(m._forward_pre_hooks for m in model.modules())
+
+
+def test_a_jagged_batch_keeps_its_lengths():
+    model, rows = nn.Sequential(nn.Linear(6, 6)), [torch.randn(2, 6), torch.randn(5, 6)]
+    add_butterfly_adapters(model, ["0"])
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged)
+    assert_agree((x + turn(model)(x)).unbind(), [row + model(row) for row in rows], 1e-6)
+
+
+def test_a_weight_that_was_tied_later_stops_the_whole_merge():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    add_butterfly_adapters(model, ["0", "1"])
+    model[2].weight = nn.Parameter(turn(model)[1].weight.data[2:])
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"^model must .* got 1: its weight is tied"):
+        merge_adapters(model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@both
+def test_a_model_made_in_inference_mode(change):
+    with torch.inference_mode():
+        model = mlp()
+    assert list(change(model, ["0"])) == ["0"]
+    merge_adapters(model)
+    with torch.no_grad():
+        assert model(torch.ones(12)).isfinite().all()
+
+
+def test_nothing_is_frozen_if_every_layer_is_skipped():
+    model = encoder()
+    with pytest.warns(UserWarning, match="skips"):
+        assert add_butterfly_adapters(model, ["out_proj"]) == []
+    assert all(p.requires_grad for p in model.parameters())
+
+
 class Doubling(nn.Linear):
     def forward(self, input):
         return 2 * super().forward(input)
@@ -191,6 +234,17 @@ def test_a_weight_that_cannot_be_projected_changes_nothing():
     with pytest.raises(ValueError, match=r"^the weight of 2 must have finite values"):
         replace_linear(model, ["0", "2"])
     assert type(model[0]) is nn.Linear
+
+
+def test_t5_which_looks_at_a_layers_weight():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(
+        vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+    model, tokens = transformers.T5EncoderModel(config).eval(), torch.arange(9)[None]
+    before = model(tokens)[0]
+    replace_linear(model, ["wo"], groups=1)
+    assert_agree(model(tokens)[0], before, 1e-5)
 
 
 @pytest.mark.parametrize("size", ["tiny", pytest.param("distilgpt2", marks=pytest.mark.full)])
