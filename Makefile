@@ -16,7 +16,7 @@ else
 QUARTO := quarto
 endif
 
-.PHONY: demo test test-full export lint check-export docs bench bench-cuda
+.PHONY: demo test test-full export lint check-export docs dist bench bench-cuda
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
@@ -49,6 +49,13 @@ check-export: $(READY)
 
 docs: $(READY) $(QUARTO_READY)
 	$(SHARING) QUARTO_PYTHON="$(CURDIR)/$(BIN)/python" $(QUARTO) render
+	$(BIN)/python scripts/check_site.py _docs
+
+# The sdist, and the wheel built from it.
+dist: $(READY)
+	rm -rf dist
+	$(BIN)/python -m build --no-isolation
+	$(BIN)/twine check --strict dist/*
 
 # Measures the figures that the docs show.
 bench: $(READY)

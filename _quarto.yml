@@ -18,11 +18,14 @@ website:
     collapse-level: 1
     contents:
       - docs/index.ipynb
+      - docs/start.ipynb
+      - docs/migrating.ipynb
       - docs/api.ipynb
       - docs/support.ipynb
       - docs/benchmarks.ipynb
       - docs/building.ipynb
       - docs/gpus.ipynb
+      - docs/distributed.ipynb
       - section: Butterflies
         contents: docs/butterfly/*.ipynb
       - section: Learned activations

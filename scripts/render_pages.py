@@ -40,8 +40,8 @@ def executed(path: Path) -> list[nbformat.NotebookNode]:
                 outputs = shell.run(cell.source)
                 if shell.exc:
                     raise RuntimeError(f"in {path}:\n{cell.source}") from shell.exc
-                # Warnings and build notices are of this machine, and not for readers.
-                shown = [output for output in outputs if output.get("name") != "stderr"]
+                # Build notices are not for readers. A warning stays, and fails the site's check.
+                shown = [o for o in outputs if o.get("name") != "stderr" or "Warning:" in str(o)]
                 cell.outputs = nbformat.from_dict(shown)
             if directives & {"hide", "default_exp"}:
                 continue

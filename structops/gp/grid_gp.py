@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GridGP']
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #0bde24ec
+# %% ../../nbs/gp/04_grid_gp.ipynb #e5e7d1dd
 import math
 from collections.abc import Callable
 from functools import partial
@@ -30,8 +30,9 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.precision import REAL_DTYPES, check_dtypes, widened
+from ..runtime.processes import Processes
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #a46bb372
+# %% ../../nbs/gp/04_grid_gp.ipynb #a1eacbba
 class GridGP(nn.Module):
     """Gaussian process regression in 1 to 3 dimensions, with zero mean, on any number of points.
 
@@ -42,6 +43,8 @@ class GridGP(nn.Module):
     - `noise`: the noise variance to start from.
     - `max_direct`: up to this many of the prior's modes are solved directly and exactly. Beyond it
       solves are iterative, and warn after `max_iterations`; the likelihood is then an estimate.
+    - `process_group`: a `torch.distributed` group. Each process then fits its own shard, and all
+      get the model of the whole data.
 
     The `state_dict` holds the hyperparameters and the data's statistics, which stay in float64.
     """
@@ -60,6 +63,7 @@ class GridGP(nn.Module):
         max_direct: int = 3000,
         max_iterations: int = 2000,
         device: torch.device | str | None = None,
+        process_group: Any = None,
     ) -> None:
         super().__init__()
         check_kernel("kernel", kernel)
@@ -71,6 +75,7 @@ class GridGP(nn.Module):
         self.grid_size = check_sizes(grid_size, len(bounds))
         self.max_direct = check_integer("max_direct", max_direct, least=0)
         self.max_iterations = check_integer("max_iterations", max_iterations, least=1)
+        self._processes = Processes(process_group)
         self.kernel = kernel if device is None else kernel.to(device)
         like = torch.zeros((), dtype=torch.float64, device=device)
         self.raw_noise = nn.Parameter(like)
@@ -135,6 +140,12 @@ class GridGP(nn.Module):
             )
         return found.view(self.statistics.shape)
 
+    def _gather_all(self, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+        """The statistics of every process's points, and their number."""
+        device = self.bounds.device
+        statistics = self._processes.checked_sum("x and y", partial(self._gather, x, y), device)
+        return statistics, self._processes.count(len(y), device)
+
     def _column(self, axis: int, count: int) -> Tensor:
         low, high = self.bounds[axis]
         lags = [self.bounds.new_zeros(0)] * len(self.grid_size)
@@ -156,8 +167,9 @@ class GridGP(nn.Module):
 
     def partial_fit(self, x: Tensor, y: Tensor) -> "GridGP":
         """Adds points `x` (N, d) with targets `y` (N,), and keeps the hyperparameters."""
-        self.statistics += self._gather(x, y)
-        self.count += len(y)
+        statistics, count = self._gather_all(x, y)
+        self.statistics += statistics
+        self.count += count
         return self
 
     def fit(self, x: Tensor, y: Tensor, *, steps: int = 50, progress: bool = True) -> "GridGP":
@@ -168,10 +180,11 @@ class GridGP(nn.Module):
         """
         steps = check_integer("steps", steps, least=0)
         check_type("progress", progress, bool)
-        self.statistics.copy_(self._gather(x, y))
-        self.count.fill_(len(y))
-        if steps and len(y):
-            floor = 1e-6 * float(self.statistics[..., -1].sum()) / len(y) or 1e-12
+        statistics, count = self._gather_all(x, y)
+        self.statistics.copy_(statistics)
+        self.count.fill_(count)
+        if steps and count:
+            floor = 1e-6 * float(self.statistics[..., -1].sum()) / count or 1e-12
             with torch.inference_mode(False):
                 self._widen_lengthscales()
                 maximise(partial(self._objective, floor), list(self.parameters()), steps, progress)

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['CovarianceNorm', 'ZCANorm', 'PCADenoise']
 
-# %% ../../nbs/spectral/06_layers.ipynb #5bbe3bf6
+# %% ../../nbs/spectral/06_layers.ipynb #67ccad8d
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -18,12 +20,13 @@ from structops.runtime.arguments import (
 )
 from ..runtime.modules import real_dtype
 from ..runtime.precision import REAL_DTYPES, widened
+from ..runtime.processes import Processes
 from ..runtime.rules import without_autocast
 from .arguments import check_rank
 from .eigh import top_eigh
 from .functions import INV_SQRT, apply_function
 
-# %% ../../nbs/spectral/06_layers.ipynb #f99ad68e
+# %% ../../nbs/spectral/06_layers.ipynb #24c78c40
 class CovarianceNorm(nn.Module):
     """Centres the channels, and multiplies each group by a function of its covariance."""
 
@@ -40,6 +43,7 @@ class CovarianceNorm(nn.Module):
         affine: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
+        process_group: Any,
     ) -> None:
         super().__init__()
         self.num_features = C = check_integer("num_features", num_features, least=1)
@@ -49,6 +53,7 @@ class CovarianceNorm(nn.Module):
         self.eps = check_number("eps", eps)
         self.momentum = None if momentum is None else check_number("momentum", momentum, most=1)
         check_type("affine", affine, bool)
+        self._processes = Processes(process_group)
         self.affine, dtype = affine, real_dtype(dtype)
         like = torch.empty(C, device=device, dtype=dtype)
         self.weight = nn.Parameter(torch.empty_like(like)) if affine else None
@@ -102,11 +107,12 @@ class CovarianceNorm(nn.Module):
         shape = self.running_cov.shape[:2]
         with without_autocast([input]):
             x = widened(by_channel.reshape(*shape, count))
-            if self.training and count > 0:
-                mean = x.mean(2, keepdim=True)
+            total = self._processes.count(count, x.device) if self.training else 0
+            if total > 0:
+                mean = self._processes.sum(x.sum(2, keepdim=True)) / total
                 x = x - mean
-                covariance = x @ x.mT / count
-                self._track(mean.detach(), covariance.detach(), count)
+                covariance = self._processes.sum(x @ x.mT) / total
+                self._track(mean.detach(), covariance.detach(), total)
             else:
                 x, covariance = x - self.running_mean.view(*shape, 1), self.running_cov
             W = self._matrix(widened(covariance))
@@ -124,7 +130,7 @@ class CovarianceNorm(nn.Module):
         """The arguments that both layers have."""
         return f"eps={self.eps}, momentum={self.momentum}, affine={self.affine}"
 
-# %% ../../nbs/spectral/06_layers.ipynb #c9398cff
+# %% ../../nbs/spectral/06_layers.ipynb #9892fd18
 class ZCANorm(CovarianceNorm):
     """BatchNorm for (N, C, ...) that also decorrelates: it whitens within groups of channels.
 
@@ -134,6 +140,7 @@ class ZCANorm(CovarianceNorm):
     - `momentum`: a batch's share in the running mean and covariance, which evaluation uses; or
       `None` for a plain average.
     - `affine`: whether each channel has a learned `weight` and `bias`.
+    - `process_group`: a `torch.distributed` group, whose batches then count as one in training.
 
     Half precision is computed in float32. A channels-last input gives a channels-last result.
     """
@@ -148,8 +155,9 @@ class ZCANorm(CovarianceNorm):
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        process_group: Any = None,
     ) -> None:
-        super().__init__(num_features, groups, eps, momentum, affine, device, dtype)
+        super().__init__(num_features, groups, eps, momentum, affine, device, dtype, process_group)
 
     def _matrix(self, covariance: Tensor) -> Tensor:
         # A running covariance may have been rounded in a dtype that it no longer has.
@@ -159,7 +167,7 @@ class ZCANorm(CovarianceNorm):
         """The constructor's arguments."""
         return f"num_features={self.num_features}, groups={self.groups}, {super().extra_repr()}"
 
-# %% ../../nbs/spectral/06_layers.ipynb #55e01287
+# %% ../../nbs/spectral/06_layers.ipynb #cdc9f6c6
 class PCADenoise(CovarianceNorm):
     """Standardises the channels of (N, C, ...), and keeps their `rank` leading components.
 
@@ -177,8 +185,9 @@ class PCADenoise(CovarianceNorm):
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        process_group: Any = None,
     ) -> None:
-        super().__init__(num_features, 1, eps, momentum, affine, device, dtype)
+        super().__init__(num_features, 1, eps, momentum, affine, device, dtype, process_group)
         self.rank = check_rank("rank", rank, self.num_features)
 
     def _matrix(self, covariance: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Building and loading the real butterfly kernels, in real processes, when things go wrong."""
+"""Building and loading the smallest family's kernels, in real processes, when things go wrong."""
 
 import os
 import shutil
@@ -14,13 +14,12 @@ from support import environment, python
 import structops
 from structops.runtime.toolchain import families, find_compiler, platform_widths, vector_width
 
-BUILDING = "building the butterfly kernels"
+BUILDING = "building the piecewise kernels"
 USE = """
 import torch, structops
 for _ in range(2):
-    y = structops.butterfly_factor_mult(torch.ones(2, 2, 1), torch.tensor([[1.0], [2.0]]))
-    z = structops.butterfly_multiply_tied(torch.ones(1, 1, 2, 2), torch.tensor([1.0, 2.0]))
-    assert y.flatten().tolist() == z.flatten().tolist() == [3, 3]
+    y = structops.learned_nonlin(torch.tensor([[-1.0, 1.0]]), torch.tensor([[0.0, 2.0, 3.0]]), 0)
+    assert y.tolist() == [[-2, 3]]
 print(*torch.ops.loaded_libraries)
 """
 
@@ -169,7 +168,7 @@ def test_without_a_compiler(tmp_path, empty_path):
     fallback = run("auto")
     assert fallback.stdout.strip() == "" and fallback.stderr.count("RuntimeWarning") == 1
     assert "no C++ compiler" in fallback.stderr and "Install g++" in fallback.stderr
-    assert "BuildError: structops has no native butterfly kernels" in run("native", status=1).stderr
+    assert "BuildError: structops has no native piecewise kernels" in run("native", status=1).stderr
     assert run("torch").stderr == ""
     assert "STRUCTOPS_BACKEND must be" in run("fast", status=1).stderr
 
@@ -186,7 +185,7 @@ def test_native_raises_with_the_compilers_message(tmp_path):
 def test_a_prebuilt_library_needs_no_compiler(tmp_path, empty_path):
     narrow = {"ATEN_CPU_CAPABILITY": "default"}
     library = library_of(
-        python("-m", "structops", "build", "butterfly", env=isolated(tmp_path, **narrow))
+        python("-m", "structops", "build", "piecewise", env=isolated(tmp_path, **narrow))
     )
     assert library.parent == tmp_path / "prebuilt" and "portable" in library.name
     for capability in (narrow, {}):  # a wider CPU takes it too
@@ -195,7 +194,7 @@ def test_a_prebuilt_library_needs_no_compiler(tmp_path, empty_path):
         assert result.stderr == "" and library_of(result) == library
     assert not (tmp_path / "cache").exists()
     report = python("-m", "structops", "doctor", env=env, status=1).stdout  # for the other families
-    assert "prebuilt: butterfly" in report
+    assert "prebuilt: piecewise" in report
 
 
 @pytest.mark.full

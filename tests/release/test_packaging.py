@@ -4,6 +4,7 @@ import importlib.metadata
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from support import ROOT, environment, python
 USE = """
 import importlib.util, torch, structops
 assert not importlib.util.find_spec("nbdev")
-structops.nn.Butterfly(8, 8)(torch.ones(8)).sum().backward()
+structops.nn.LearnedNonlin(8)(torch.ones(2, 8)).sum().backward()
 print(structops.__file__, *torch.ops.loaded_libraries, sep="\\n")
 """
 
@@ -72,6 +73,24 @@ def check_installed(venv, scratch, *command):
     assert "All operators agree" in checked.stdout
 
 
+def test_twine_accepts_both(dist):
+    pytest.importorskip("twine")
+    assert python("-m", "twine", "check", "--strict", *dist.iterdir()).stdout.count("PASSED") == 2
+
+
+def check_without_a_compiler(venv, scratch):
+    """On the fallback, and then on libraries that were built while there was one."""
+    settings = {"PYTHONPATH": None, "STRUCTOPS_PREBUILT_DIR": None, "CXX": None}
+    bare = environment(PATH=venv / "bin", STRUCTOPS_CACHE_DIR=scratch / "empty", **settings)
+    run = partial(python, executable=venv / "bin/structops", cwd=scratch)
+    fallback = run("check", env=bare)
+    assert "no C++ compiler" in fallback.stderr and " kernel " not in fallback.stdout
+    run("build", env=environment(STRUCTOPS_CACHE_DIR=scratch / "cache", **settings))
+    prebuilt = run("check", env=bare | {"STRUCTOPS_BACKEND": "native"})
+    assert " derivation " not in prebuilt.stdout
+    assert all("All operators agree" in result.stdout for result in (fallback, prebuilt))
+
+
 def test_the_wheel_works_with_only_its_declared_dependencies(dist, tmp_path):
     venv, [wheel] = tmp_path / "venv", dist.glob("*.whl")
     install(venv, "--no-deps", "--no-index", wheel)
@@ -79,7 +98,7 @@ def test_the_wheel_works_with_only_its_declared_dependencies(dist, tmp_path):
     [metadata] = site.glob("structops-*.dist-info")
     link_dependencies(importlib.metadata.PathDistribution(metadata).requires, site)
     (venv / "bin/ninja").symlink_to(shutil.which("ninja", path=Path(sys.executable).parent))
-    check_installed(venv, tmp_path, "check", "butterfly")
+    check_installed(venv, tmp_path, "check", "piecewise")
 
 
 @pytest.mark.full
@@ -94,10 +113,13 @@ def test_pip_installs_it_into_a_fresh_environment(kind, source, dist, tmp_path):
             ["commit", "-m", "All"],
         ):
             subprocess.run([*git, *command], check=True, capture_output=True)
-        what = f"git+{clone.as_uri()}"
+        what = [f"git+{clone.as_uri()}"]
     else:
-        [what] = dist.glob("*.whl" if kind == "wheel" else "*.tar.gz")
+        refused = "--no-binary" if kind == "sdist" else "--only-binary"
+        what = ["--find-links", dist, refused, "structops", "structops"]
     venv, torch = tmp_path / "venv", importlib.metadata.version("torch").partition("+")[0]
-    install(venv, "--no-compile", f"torch=={torch}", what)
+    install(venv, "--no-compile", f"torch=={torch}", *what)
     check_installed(venv, tmp_path)
+    if kind == "wheel":
+        check_without_a_compiler(venv, tmp_path)
     shutil.rmtree(venv)

@@ -1,0 +1,94 @@
+"""Run by torchrun. Each process sets its result on a shard beside that on all the data."""
+
+import copy
+import pickle
+from datetime import timedelta
+
+import pytest
+import torch
+from catalogue import CATALOGUE, output, trained
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from structops import nn
+
+
+class Loss(torch.nn.Module):
+    """The module's mean output, after a gain that gives its input a gradient too."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.gain = module, torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x, *others):
+        y = output(self.module, (x * self.gain, *others))
+        return y if y.dim() == 0 else (y + 0.5).abs().pow(3).mean()
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def check_training(name):
+    torch.manual_seed(0)
+    whole, inputs = Loss(trained(name)), CATALOGUE[name][1]()
+    whole.train(name != "SampledOutput")  # whose noise is each process's own
+    shared = copy.deepcopy(whole)
+    if name in ("ZCANorm", "PCADenoise"):
+        shared.module = getattr(nn, name)(inputs[0].shape[1], 2, process_group=WORLD)
+        shared.load_state_dict(whole.state_dict())
+    parallel = DistributedDataParallel(shared)
+    for _ in range(2):  # DDP complains in the second step of what went wrong in the first
+        whole(*inputs).backward()
+        parallel(*(x.chunk(2)[RANK] for x in inputs)).backward()
+    assert_close(gradients(shared), gradients(whole), msg=lambda text: f"{name}: {text}")
+    assert_close(shared.state_dict(), whole.state_dict())
+
+
+def check_whitening(sizes):
+    torch.manual_seed(0)
+    x, g = torch.randn(2, 9, 6, 2) + 100
+    whole, shared = nn.ZCANorm(6, 2), copy.deepcopy(nn.ZCANorm(6, 2, process_group=WORLD))
+    own = x.split(sizes)[RANK].clone().requires_grad_()
+    y, part = whole(x.requires_grad_()), shared(own)
+    y.backward(g)
+    part.backward(g.split(sizes)[RANK])
+    assert_close([part, own.grad], [y.split(sizes)[RANK], x.grad.split(sizes)[RANK]])
+    assert_close(shared.state_dict(), whole.state_dict())
+    if RANK == 0:  # neither of these may wait for the other process
+        assert_close(pickle.loads(pickle.dumps(shared))(x), y)
+        assert_close(shared.eval()(x), whole.eval()(x))
+
+
+def check_grid_gp(sizes):
+    from gpytorch.kernels import RBFKernel
+
+    from structops.gp import GridGP
+
+    torch.manual_seed(0)
+    x = torch.rand(300)
+    y = (6 * x).sin() + torch.randn(300) / 10
+    whole, shared = (GridGP(RBFKernel(), 24, [(0, 1)], process_group=g) for g in (None, WORLD))
+    own = [data.split(sizes)[RANK] for data in (x, y)]
+    whole.fit(x, y, steps=4, progress=False).partial_fit(x, y)
+    shared.fit(*own, steps=4, progress=False).partial_fit(*own)
+    with pytest.raises(ValueError, match="^x must" if RANK else "^x and y must be valid in every"):
+        shared.partial_fit(x + RANK, y)
+    assert_close(shared.state_dict(), whole.state_dict())
+    assert_close(shared.predict(x, True), whole.predict(x, True))
+
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
+    distributed.init_process_group("gloo", timeout=timedelta(minutes=15))
+    RANK, WORLD = distributed.get_rank(), distributed.group.WORLD
+    for name in CATALOGUE:
+        if name != "GridGP":  # which is fitted, and not trained
+            check_training(name)
+    for sizes in ([2, 7], [9, 0]):
+        check_whitening(sizes)
+    for sizes in ([100, 200], [0, 300]) * ("GridGP" in CATALOGUE):
+        check_grid_gp(sizes)
+    print("agree")
+    distributed.destroy_process_group()
