@@ -18,7 +18,7 @@ from ..runtime.arguments import check_integer, check_shape, check_type
 from ..runtime.precision import REAL_DTYPES, check_dtypes, rounded, widened
 from ..runtime.rules import without_autocast
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #757d47e8
+# %% ../../nbs/butterfly/18_adapters.ipynb #34c82324
 _HOOK = "_structops_hook"  # where a module keeps the handle of our hook
 
 
@@ -41,7 +41,7 @@ def _rotate_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _nest_without_gradients(encoder: nn.TransformerEncoder, _: Any) -> None:
-    encoder.use_nested_tensor = not torch.is_grad_enabled()
+    encoder.use_nested_tensor = encoder.enable_nested_tensor and not torch.is_grad_enabled()
 
 
 def _adapters(model: nn.Module) -> dict[str, OrthogonalButterfly]:
@@ -83,7 +83,7 @@ def add_butterfly_adapters(
             setattr(module, _HOOK, module.register_forward_pre_hook(_nest_without_gradients))
     return [names[0] for names in layers.values()]
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #26f1ad59
+# %% ../../nbs/butterfly/18_adapters.ipynb #296b0bbc
 def _angles(model: nn.Module) -> dict[str, Tensor]:
     adapters = _adapters(model).items()
     if not adapters:
@@ -133,5 +133,5 @@ def merge_adapters(model: nn.Module) -> list[str]:
         if hook := vars(module).pop(_HOOK, None):
             hook.remove()
             if isinstance(module, nn.TransformerEncoder):
-                module.use_nested_tensor = True
+                module.use_nested_tensor = module.enable_nested_tensor
     return list(adapters)

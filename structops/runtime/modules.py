@@ -50,11 +50,11 @@ class KeepsComplex(nn.Module):
 
         return super()._apply(convert, *args, **kwargs)
 
-# %% ../../nbs/runtime/10_modules.ipynb #d3fe2f46
+# %% ../../nbs/runtime/10_modules.ipynb #b27c0dcd
 def leave_fast_path(model: nn.Module, changed: Callable[[nn.Module], bool]) -> None:
     """Makes each `nn.TransformerEncoderLayer` that was `changed` call its submodules."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer) and changed(module):
             module.activation_relu_or_gelu = 0
         if isinstance(module, nn.TransformerEncoder) and any(map(changed, module.layers)):
-            module.use_nested_tensor = False
+            module.enable_nested_tensor = module.use_nested_tensor = False

@@ -132,6 +132,16 @@ def test_an_adapted_encoder_has_gradients_in_evaluation():
     assert model.use_nested_tensor and not any(m._forward_pre_hooks for m in model.modules())
 
 
+def test_an_encoder_takes_both_changes():
+    model, x, mask = encoder().eval(), torch.randn(2, 6, 24), torch.arange(6).expand(2, 6) > 3
+    add_butterfly_adapters(model, ["linear1"])
+    replace_linear(model, ["linear2"])
+    with torch.no_grad():
+        expected = turn(model)(x, src_key_padding_mask=mask)
+        merge_adapters(model)
+        assert_agree(model(x, src_key_padding_mask=mask), expected, 1e-6)
+
+
 def test_a_jagged_batch_keeps_its_lengths():
     model, rows = nn.Sequential(nn.Linear(6, 6)), [torch.randn(2, 6), torch.randn(5, 6)]
     add_butterfly_adapters(model, ["0"])
