@@ -16,7 +16,7 @@ else
 QUARTO := quarto
 endif
 
-.PHONY: demo test test-full export lint check-export docs dist bench bench-cuda
+.PHONY: demo test test-full export lint check-export docs dist guides bench bench-cuda
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
@@ -56,6 +56,10 @@ dist: $(READY)
 	rm -rf dist
 	$(BIN)/python -m build --no-isolation
 	$(BIN)/twine check --strict dist/*
+
+# Runs the guides at full size, one at a time, and saves what their pages show. Downloads DistilGPT-2.
+guides: $(READY)
+	$(BIN)/nbdev_test --path nbs/guides --flags slow --n_workers 0 --do_print
 
 # Measures the figures that the docs show.
 bench: $(READY)
