@@ -101,8 +101,8 @@ def library(family, root=None):
 
 @cache
 def kernel_names(family):
-    binding = Target(family).root / family / "binding.cpp"
-    return re.findall(r'm\.impl\("(\w+)"', binding.read_text())
+    text = "".join(path.read_text() for path in (Target(family).root / family).glob("*binding.*"))
+    return re.findall(r'STRUCTOPS_BIND\(\s*\w+,\s*"(\w+)"', text)
 
 
 @contextmanager

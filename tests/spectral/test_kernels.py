@@ -65,3 +65,15 @@ def test_teams_within_a_warp_and_across_warps(n, count, order):
 def test_large_matrices_and_steps_that_overflow_shared_memory(n, count, steps, order):
     with emulated("spectral", reversed="reverse" in order, shared_bytes=48 << 10, most_blocks=2):
         check_iterations(n, count, steps)
+
+
+@pytest.mark.fuzz
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_lone_matrix_gets_the_bits_that_it_has_in_a_batch(dtype):
+    generator = torch.Generator().manual_seed(0)
+    for n in range(11, 33):
+        M = torch.randn(200, n, n, dtype=dtype, generator=generator)
+        M[1], M[2] = torch.eye(n), M[2, :, :2] @ M[2, :, :2].T
+        batch = structops.eigh(M)
+        for i in range(3):
+            assert all(a.equal(b[i]) for a, b in zip(structops.eigh(M[i]), batch, strict=True))

@@ -2,7 +2,9 @@
 // file, and it uses only torch's stable ABI.
 //
 // A binding is compiled once for each kind of device. The build defines STRUCTOPS_LIBRARY, the
-// namespace of its operators, and STRUCTOPS_KEY, their dispatch key.
+// namespace of its operators, and STRUCTOPS_KEY, their dispatch key. Each operator has the name and
+// the arguments of the one that it serves. Its backward, <name>_vjp, also takes `needs`, with a bit
+// for each gradient wanted.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -20,7 +22,8 @@ namespace structops {
 
 using torch::headeronly::ScalarType;
 using Shape = std::vector<int64_t>;
-using Gradient = std::optional<Tensor>;  // empty if nobody asked for it
+using Optional = std::optional<Tensor>;
+using Gradient = Optional;  // empty if nobody asked for it
 
 inline Dtype dtype_of(ScalarType type) {
   switch (type) {
@@ -127,6 +130,24 @@ inline Tensor readable(const Tensor& tensor, bool has_planes = true, int64_t fir
   return fits ? tensor : copy_as(tensor, tensor.scalar_type());
 }
 
+// The dimensions before the last two, with strides in elements. If `inner` is empty, the matrices
+// are `outer_stride` apart.
+inline Rows batch_of_matrices(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  Rows batch;
+  for (int64_t dim = int64_t(sizes.size()) - 3; dim >= 0; --dim)
+    batch.add_dim(sizes[dim], strides[dim]);
+  return batch;
+}
+
+// Makes `function` the operator torch.ops.structops_<device>.<name>. The strings are literals.
+#define STRUCTOPS_BIND(function, name, signature)                                \
+  STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) { m.def(name signature); } \
+  STABLE_TORCH_LIBRARY_IMPL(STRUCTOPS_LIBRARY, STRUCTOPS_KEY, m) {               \
+    m.impl(name, TORCH_BOX(&function));                                          \
+  }                                                                              \
+  static_assert(true)
+
 // The Python side words errors for users. These checks keep a kernel within its memory whoever
 // calls it.
 #define STRUCTOPS_REQUIRE(condition) \
@@ -163,6 +184,11 @@ inline Tensor indices_below(const Tensor& indices, int64_t size) {
 inline void require_alike(const Tensor& a, const Tensor& b) {
   require_together(a, b);
   STRUCTOPS_REQUIRE(a.scalar_type() == b.scalar_type());
+}
+
+inline void require_alike(const Tensor& tensor, const Tensor& like, const Shape& shape) {
+  require_alike(tensor, like);
+  STRUCTOPS_REQUIRE(shape_of(tensor) == shape);
 }
 
 }  // namespace structops

@@ -7,14 +7,7 @@
 #include <limits>
 #include <type_traits>
 
-// These mark a function that is written for both devices, and a loop in it of at most four trips.
-#ifdef __CUDACC__
-#define STRUCTOPS_TEAM __device__ __forceinline__
-#define STRUCTOPS_UNROLL _Pragma("unroll")
-#else
-#define STRUCTOPS_TEAM inline
-#define STRUCTOPS_UNROLL _Pragma("GCC unroll 4")
-#endif
+#include "common/marks.h"
 
 namespace structops {
 

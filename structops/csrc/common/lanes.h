@@ -39,7 +39,8 @@ class Lanes {
   void store(T* tensor, Grid<N> grid, Grid<N> places) const {
     const int64_t rows = grid.rows, columns = grid.columns, stride = grid.stride * kCount;
     for (int j = 0; j < columns; ++j) {
-      const auto place = __builtin_convertvector(places[j], Vec<int32_t, kCount>);
+      const auto place = __builtin_convertvector(structops::load<Vec<T, kCount>>(&places[j]),
+                                                 Vec<int32_t, kCount>);
       const T* from = reinterpret_cast<const T*>(&grid[j]);
       for (int lane = 0; lane < live_; ++lane) {
         T* to = tensor + (first_ + lane) * rows * columns + place[lane];

@@ -122,6 +122,8 @@ STRUCTOPS_INLINE Vec<T> load_repeated(const T* from) {
   }
 }
 
+STRUCTOPS_INLINE bool any_lane(bool mask) { return mask; }
+
 template <class Mask>
 STRUCTOPS_INLINE bool any_lane(Mask mask) {
   const auto words = Vec<uint64_t>(mask);

@@ -6,10 +6,10 @@
 #include <cmath>
 #include <type_traits>
 
+#include "common/marks.h"
 #include "common/rows.h"
 
 #define STRUCTOPS_DEVICE __device__ __forceinline__
-#define STRUCTOPS_BOTH __host__ __device__ __forceinline__
 
 namespace structops {
 

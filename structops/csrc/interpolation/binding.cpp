@@ -12,8 +12,7 @@ class Stacked {
   explicit Stacked(const Tensor& tensor) : tensor_(tensor) {
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     const int64_t last = sizes.size() - 1, columns = sizes[last], rows = sizes[last - 1];
-    Rows batch;
-    for (int64_t dim = last - 2; dim >= 0; --dim) batch.add_dim(sizes[dim], strides[dim]);
+    const Rows batch = batch_of_matrices(tensor);
     stride_ = batch.outer_stride;
     if (!batch.inner.empty() || (columns > 1 && strides[last] != 1) ||
         (rows > 1 && strides[last - 1] != columns)) {
@@ -49,8 +48,7 @@ class Matrix {
   }
 
   void require(const Tensor& tensor, const Shape& shape) const {
-    require_alike(tensor, like_);
-    STRUCTOPS_REQUIRE(shape_of(tensor) == shape);
+    require_alike(tensor, like_, shape);
   }
 
   Tensor gather(const Tensor& dense) const {
@@ -113,11 +111,14 @@ using Gradients = std::tuple<Gradient, Gradient, Gradient>;
 
 int64_t rows_in(const Tensor& dense) { return dense.dim() < 2 ? 0 : dense.size(dense.dim() - 2); }
 
+#define STRUCTOPS_W "Tensor indices, Tensor values, Tensor rhs"
+
 Tensor matmul(Tensor indices, Tensor values, Tensor rhs) {
   const Matrix w(indices, values, rhs, rows_in(rhs), false);
   w.require(rhs, w.on_grid);
   return w.gather(rhs);
 }
+STRUCTOPS_BIND(matmul, "interp_matmul", "(" STRUCTOPS_W ") -> Tensor");
 
 Gradients matmul_backward(Tensor grad, Tensor indices, Tensor values, Tensor rhs, int64_t needs,
                           bool deterministic) {
@@ -127,12 +128,17 @@ Gradients matmul_backward(Tensor grad, Tensor indices, Tensor values, Tensor rhs
   return {
       {}, needs & 2 ? w.sample(grad, rhs) : Gradient{}, needs & 4 ? w.scatter(grad) : Gradient{}};
 }
+STRUCTOPS_BIND(matmul_backward, "interp_matmul_vjp",
+               "(Tensor grad, " STRUCTOPS_W
+               ", int needs, bool deterministic) -> (Tensor?, Tensor?, Tensor?)");
 
 Tensor t_matmul(Tensor indices, Tensor values, Tensor rhs, int64_t size, bool deterministic) {
   const Matrix w(indices, values, rhs, size, deterministic);
   w.require(rhs, w.on_rows);
   return w.scatter(rhs);
 }
+STRUCTOPS_BIND(t_matmul, "interp_t_matmul",
+               "(" STRUCTOPS_W ", int size, bool deterministic) -> Tensor");
 
 Gradients t_matmul_backward(Tensor grad, Tensor indices, Tensor values, Tensor rhs, int64_t size,
                             int64_t needs) {
@@ -142,6 +148,9 @@ Gradients t_matmul_backward(Tensor grad, Tensor indices, Tensor values, Tensor r
   return {
       {}, needs & 2 ? w.sample(rhs, grad) : Gradient{}, needs & 4 ? w.gather(grad) : Gradient{}};
 }
+STRUCTOPS_BIND(t_matmul_backward, "interp_t_matmul_vjp",
+               "(Tensor grad, " STRUCTOPS_W
+               ", int size, int needs) -> (Tensor?, Tensor?, Tensor?)");
 
 // Points on a grid, checked and contiguous.
 struct Placed {
@@ -152,6 +161,7 @@ struct Placed {
     const int64_t axes = sizes.size();
     STRUCTOPS_REQUIRE(axes >= 1 && sizes.size() <= most_axes && points.numel() > 0);
     STRUCTOPS_REQUIRE(points.dim() >= 1 && points.size(points.dim() - 1) == axes);
+    STRUCTOPS_REQUIRE(eps >= 0 && eps <= 1);
     int64_t total = 0;
     for (const int64_t size : sizes) {
       STRUCTOPS_REQUIRE(size >= 4 && size <= (int64_t{1} << 62) / grid && size <= nodes.numel());
@@ -180,6 +190,8 @@ struct Placed {
   int64_t grid = 1;
 };
 
+#define STRUCTOPS_GRID "Tensor nodes, int[] sizes, float eps"
+
 std::tuple<Tensor, Tensor> cubic(Tensor points, Tensor nodes, Shape sizes, double eps) {
   const Placed placed(points, nodes, sizes, eps, kMostAxes);
   const Device device(points);
@@ -191,6 +203,8 @@ std::tuple<Tensor, Tensor> cubic(Tensor points, Tensor nodes, Shape sizes, doubl
   });
   return {values, indices};
 }
+STRUCTOPS_BIND(cubic, "cubic_interpolation",
+               "(Tensor points, " STRUCTOPS_GRID ") -> (Tensor, Tensor)");
 
 std::tuple<Gradient, Gradient> cubic_backward(Gradient grad, Gradient, Tensor points, Tensor nodes,
                                               Shape sizes, double eps, int64_t needs) {
@@ -206,6 +220,9 @@ std::tuple<Gradient, Gradient> cubic_backward(Gradient grad, Gradient, Tensor po
   });
   return {d_points, {}};
 }
+STRUCTOPS_BIND(cubic_backward, "cubic_interpolation_vjp",
+               "(Tensor? grad, Tensor? unused, Tensor points, " STRUCTOPS_GRID
+               ", int needs) -> (Tensor?, Tensor?)");
 
 Tensor statistics(Tensor points, Tensor targets, Tensor nodes, Shape sizes, double eps,
                   bool deterministic) {
@@ -222,34 +239,8 @@ Tensor statistics(Tensor points, Tensor targets, Tensor nodes, Shape sizes, doub
   });
   return result;
 }
+STRUCTOPS_BIND(statistics, "cubic_statistics",
+               "(Tensor points, Tensor targets, " STRUCTOPS_GRID ", bool deterministic) -> Tensor");
 
 }  // namespace
-
-#define STRUCTOPS_W "Tensor indices, Tensor values, Tensor rhs"
-#define STRUCTOPS_GRID "Tensor nodes, int[] sizes, float eps"
-
-STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) {
-  m.def("interp_matmul(" STRUCTOPS_W ") -> Tensor");
-  m.def("interp_matmul_vjp(Tensor grad, " STRUCTOPS_W
-        ", int needs, bool deterministic) -> (Tensor?, Tensor?, Tensor?)");
-  m.def("interp_t_matmul(" STRUCTOPS_W ", int size, bool deterministic) -> Tensor");
-  m.def("interp_t_matmul_vjp(Tensor grad, " STRUCTOPS_W
-        ", int size, int needs) -> (Tensor?, Tensor?, Tensor?)");
-  m.def("cubic_interpolation(Tensor points, " STRUCTOPS_GRID ") -> (Tensor, Tensor)");
-  m.def("cubic_interpolation_vjp(Tensor? grad, Tensor? unused, Tensor points, " STRUCTOPS_GRID
-        ", int needs) -> (Tensor?, Tensor?)");
-  m.def("cubic_statistics(Tensor points, Tensor targets, " STRUCTOPS_GRID
-        ", bool deterministic) -> Tensor");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(STRUCTOPS_LIBRARY, STRUCTOPS_KEY, m) {
-  m.impl("interp_matmul", TORCH_BOX(&matmul));
-  m.impl("interp_matmul_vjp", TORCH_BOX(&matmul_backward));
-  m.impl("interp_t_matmul", TORCH_BOX(&t_matmul));
-  m.impl("interp_t_matmul_vjp", TORCH_BOX(&t_matmul_backward));
-  m.impl("cubic_interpolation", TORCH_BOX(&cubic));
-  m.impl("cubic_interpolation_vjp", TORCH_BOX(&cubic_backward));
-  m.impl("cubic_statistics", TORCH_BOX(&statistics));
-}
-
 }  // namespace structops::interpolation

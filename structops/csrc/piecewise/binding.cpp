@@ -46,6 +46,7 @@ Tensor nonlin(Tensor input, Tensor params, int64_t dim) {
   }
   return output;
 }
+STRUCTOPS_BIND(nonlin, "learned_nonlin", "(Tensor input, Tensor params, int dim) -> Tensor");
 
 std::tuple<Gradient, Gradient> nonlin_backward(Tensor grad, Tensor input, Tensor params,
                                                int64_t dim, int64_t needs, bool deterministic) {
@@ -67,19 +68,9 @@ std::tuple<Gradient, Gradient> nonlin_backward(Tensor grad, Tensor input, Tensor
   if (d_params) d_params = contiguous_as(*d_params, params.scalar_type());
   return {d_input, d_params};
 }
+STRUCTOPS_BIND(nonlin_backward, "learned_nonlin_vjp",
+               "(Tensor grad, Tensor input, Tensor params, int dim, int needs, bool deterministic) "
+               "-> (Tensor?, Tensor?)");
 
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) {
-  m.def("learned_nonlin(Tensor input, Tensor params, int dim) -> Tensor");
-  m.def(
-      "learned_nonlin_vjp(Tensor grad, Tensor input, Tensor params, int dim, int needs, "
-      "bool deterministic) -> (Tensor?, Tensor?)");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(STRUCTOPS_LIBRARY, STRUCTOPS_KEY, m) {
-  m.impl("learned_nonlin", TORCH_BOX(&nonlin));
-  m.impl("learned_nonlin_vjp", TORCH_BOX(&nonlin_backward));
-}
-
 }  // namespace structops::piecewise

@@ -8,8 +8,6 @@
 namespace structops::recurrent {
 namespace {
 
-using Optional = std::optional<Tensor>;
-
 // The arguments that have gradients, in the schema's order.
 enum Name { kInput, kH, kWih, kWhh, kC, kHiddenSkip, kBih, kBhh, kNoiseIn, kNoiseHidden, kReals };
 using Reals = std::array<Optional, kReals>;
@@ -192,9 +190,17 @@ Results run_forward(const Reals& reals, const Optional& mask, const Optional& sk
 #define STRUCTOPS_REALS \
   Reals { input, h, w_ih, w_hh, c, hidden_skip, b_ih, b_hh, noise_in, noise_hidden }
 
+#define STRUCTOPS_SCHEMA                                                               \
+  "Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, Tensor? hidden_skip, " \
+  "Tensor? b_ih, Tensor? b_hh, Tensor? noise_in, Tensor? noise_hidden, Tensor? mask, " \
+  "Tensor? skip_connect, bool reverse, bool keep"
+
 Results layer(STRUCTOPS_PARAMETERS) {
   return run_forward(STRUCTOPS_REALS, mask, skip_connect, reverse, keep);
 }
+STRUCTOPS_BIND(layer, "recurrent_layer", "(" STRUCTOPS_SCHEMA ") -> (Tensor, Tensor, Tensor)");
+
+#define STRUCTOPS_FOUR "Tensor?, Tensor?, Tensor?, Tensor?"
 
 // The reserve has no gradient, nor have the mask and the skips.
 auto layer_backward(Gradient d_output, Gradient d_last_c, Gradient, STRUCTOPS_PARAMETERS,
@@ -224,26 +230,10 @@ auto layer_backward(Gradient d_output, Gradient d_last_c, Gradient, STRUCTOPS_PA
   }
   return std::tuple_cat(d);
 }
+STRUCTOPS_BIND(layer_backward, "recurrent_layer_vjp",
+               "(Tensor? d_output, Tensor? d_last_c, Tensor? d_reserve, " STRUCTOPS_SCHEMA
+               ", Tensor output, Tensor last_c, Tensor reserve, int needs) -> (" STRUCTOPS_FOUR
+               ", " STRUCTOPS_FOUR ", " STRUCTOPS_FOUR ")");
 
 }  // namespace
-
-#define STRUCTOPS_SCHEMA                                                               \
-  "Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, Tensor? hidden_skip, " \
-  "Tensor? b_ih, Tensor? b_hh, Tensor? noise_in, Tensor? noise_hidden, Tensor? mask, " \
-  "Tensor? skip_connect, bool reverse, bool keep"
-#define STRUCTOPS_FOUR "Tensor?, Tensor?, Tensor?, Tensor?"
-
-STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) {
-  m.def("recurrent_layer(" STRUCTOPS_SCHEMA ") -> (Tensor, Tensor, Tensor)");
-  m.def(
-      "recurrent_layer_vjp(Tensor? d_output, Tensor? d_last_c, Tensor? d_reserve, " STRUCTOPS_SCHEMA
-      ", Tensor output, Tensor last_c, Tensor reserve, int needs) -> (" STRUCTOPS_FOUR
-      ", " STRUCTOPS_FOUR ", " STRUCTOPS_FOUR ")");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(STRUCTOPS_LIBRARY, STRUCTOPS_KEY, m) {
-  m.impl("recurrent_layer", TORCH_BOX(&layer));
-  m.impl("recurrent_layer_vjp", TORCH_BOX(&layer_backward));
-}
-
 }  // namespace structops::recurrent

@@ -19,8 +19,7 @@ class Call {
   }
 
   void require(const Tensor& tensor, const Shape& shape) const {
-    require_alike(tensor, matrix_);
-    STRUCTOPS_REQUIRE(shape_of(tensor) == shape);
+    require_alike(tensor, matrix_, shape);
   }
 
   Tensor result(const Shape& shape) const { return empty(shape, matrix_.scalar_type(), matrix_); }
@@ -71,6 +70,8 @@ void require_iteration(const Call& call, const Tensor& vector, int64_t steps) {
   STRUCTOPS_REQUIRE(steps >= 1 && steps <= kMostSteps);
 }
 
+#define STRUCTOPS_POWER "Tensor matrix, Tensor vector, int num_iter"
+
 Tensor power(Tensor matrix, Tensor vector, int64_t steps) {
   Call call(matrix, kLargestStreamed);
   require_iteration(call, vector, steps);
@@ -81,6 +82,7 @@ Tensor power(Tensor matrix, Tensor vector, int64_t steps) {
   });
   return result;
 }
+STRUCTOPS_BIND(power, "power_iteration", "(" STRUCTOPS_POWER ") -> Tensor");
 
 std::tuple<Gradient, Gradient> power_backward(Tensor grad, Tensor matrix, Tensor vector,
                                               int64_t steps, int64_t needs) {
@@ -98,6 +100,8 @@ std::tuple<Gradient, Gradient> power_backward(Tensor grad, Tensor matrix, Tensor
   });
   return {d_matrix, d_vector};
 }
+STRUCTOPS_BIND(power_backward, "power_iteration_vjp",
+               "(Tensor grad, " STRUCTOPS_POWER ", int needs) -> (Tensor?, Tensor?)");
 
 Tensor series(Tensor matrix, Tensor vector, int64_t steps, bool iterates) {
   if (iterates) return power(matrix, vector, steps);
@@ -105,6 +109,7 @@ Tensor series(Tensor matrix, Tensor vector, int64_t steps, bool iterates) {
   require_iteration(call, vector, steps);
   return copy_as(vector, vector.scalar_type());
 }
+STRUCTOPS_BIND(series, "power_series", "(" STRUCTOPS_POWER ", bool iterates) -> Tensor");
 
 std::tuple<Gradient, Gradient> series_backward(Tensor grad, Tensor matrix, Tensor vector,
                                                int64_t steps, bool, Tensor output, int64_t needs) {
@@ -124,6 +129,11 @@ std::tuple<Gradient, Gradient> series_backward(Tensor grad, Tensor matrix, Tenso
   if (needs & 2) torch::stable::zero_(d_vector.emplace(call.result(call.rows)));
   return {d_matrix, d_vector};
 }
+STRUCTOPS_BIND(series_backward, "power_series_vjp",
+               "(Tensor grad, " STRUCTOPS_POWER
+               ", bool iterates, Tensor output, int needs) -> (Tensor?, Tensor?)");
+
+#define STRUCTOPS_EIGH "Tensor matrix, int num_terms, float slack"
 
 std::tuple<Tensor, Tensor> eigh(Tensor matrix, int64_t terms, double) {
   Call call(matrix, kLargestHeld);
@@ -136,6 +146,7 @@ std::tuple<Tensor, Tensor> eigh(Tensor matrix, int64_t terms, double) {
   });
   return {values, vectors};
 }
+STRUCTOPS_BIND(eigh, "eigh", "(" STRUCTOPS_EIGH ") -> (Tensor, Tensor)");
 
 Gradient eigh_backward(Gradient d_values, Gradient d_vectors, Tensor matrix, int64_t terms,
                        double slack, Tensor values, Tensor vectors, int64_t needs) {
@@ -156,6 +167,9 @@ Gradient eigh_backward(Gradient d_values, Gradient d_vectors, Tensor matrix, int
   });
   return d_matrix;
 }
+STRUCTOPS_BIND(eigh_backward, "eigh_vjp",
+               "(Tensor? d_values, Tensor? d_vectors, " STRUCTOPS_EIGH
+               ", Tensor values, Tensor vectors, int needs) -> Tensor?");
 
 Tensor map_or_gradient(const Gradient& grad, const Tensor& matrix, const Tensor& values,
                        const Tensor& vectors, int64_t function, double eps, int64_t rank,
@@ -176,10 +190,14 @@ Tensor map_or_gradient(const Gradient& grad, const Tensor& matrix, const Tensor&
   return result;
 }
 
+#define STRUCTOPS_MAP \
+  "Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, float slack"
+
 Tensor map(Tensor matrix, Tensor values, Tensor vectors, int64_t function, double eps, int64_t rank,
            double slack) {
   return map_or_gradient(std::nullopt, matrix, values, vectors, function, eps, rank, slack);
 }
+STRUCTOPS_BIND(map, "spectral_map", "(" STRUCTOPS_MAP ") -> Tensor");
 
 // The decomposition gets no gradient: the matrix's has it all.
 std::tuple<Gradient, Gradient, Gradient> map_backward(Tensor grad, Tensor matrix, Tensor values,
@@ -188,37 +206,8 @@ std::tuple<Gradient, Gradient, Gradient> map_backward(Tensor grad, Tensor matrix
   if (!(needs & 1)) return {};
   return {map_or_gradient(grad, matrix, values, vectors, function, eps, rank, slack), {}, {}};
 }
+STRUCTOPS_BIND(map_backward, "spectral_map_vjp",
+               "(Tensor grad, " STRUCTOPS_MAP ", int needs) -> (Tensor?, Tensor?, Tensor?)");
 
 }  // namespace
-
-#define STRUCTOPS_POWER "Tensor matrix, Tensor vector, int num_iter"
-#define STRUCTOPS_EIGH "Tensor matrix, int num_terms, float slack"
-#define STRUCTOPS_MAP \
-  "Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, float slack"
-
-STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) {
-  m.def("power_iteration(" STRUCTOPS_POWER ") -> Tensor");
-  m.def("power_iteration_vjp(Tensor grad, " STRUCTOPS_POWER ", int needs) -> (Tensor?, Tensor?)");
-  m.def("power_series(" STRUCTOPS_POWER ", bool iterates) -> Tensor");
-  m.def("power_series_vjp(Tensor grad, " STRUCTOPS_POWER
-        ", bool iterates, Tensor output, int needs) -> (Tensor?, Tensor?)");
-  m.def("eigh(" STRUCTOPS_EIGH ") -> (Tensor, Tensor)");
-  m.def("eigh_vjp(Tensor? d_values, Tensor? d_vectors, " STRUCTOPS_EIGH
-        ", Tensor values, Tensor vectors, int needs) -> Tensor?");
-  m.def("spectral_map(" STRUCTOPS_MAP ") -> Tensor");
-  m.def("spectral_map_vjp(Tensor grad, " STRUCTOPS_MAP
-        ", int needs) -> (Tensor?, Tensor?, Tensor?)");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(STRUCTOPS_LIBRARY, STRUCTOPS_KEY, m) {
-  m.impl("power_iteration", TORCH_BOX(&power));
-  m.impl("power_iteration_vjp", TORCH_BOX(&power_backward));
-  m.impl("power_series", TORCH_BOX(&series));
-  m.impl("power_series_vjp", TORCH_BOX(&series_backward));
-  m.impl("eigh", TORCH_BOX(&eigh));
-  m.impl("eigh_vjp", TORCH_BOX(&eigh_backward));
-  m.impl("spectral_map", TORCH_BOX(&map));
-  m.impl("spectral_map_vjp", TORCH_BOX(&map_backward));
-}
-
 }  // namespace structops::spectral

@@ -115,6 +115,11 @@ struct Jacobi {
 
   template <class Team>
   STRUCTOPS_TEAM static void run(Team& team, const Eigh<T>& job) {
+    solve<Jacobi>(team, job);
+  }
+
+  template <class Rounds, class Team>
+  STRUCTOPS_TEAM static void solve(Team& team, const Eigh<T>& job) {
     using N = typename Team::Number;
     const int n = job.n;
     const Grid<N> a = team.grid(n, n), v = team.grid(n, n), turns = team.grid(2, n);
@@ -130,7 +135,7 @@ struct Jacobi {
     };
     int rounds = 0;
     while (rounds < kMostSweeps * n && team.any(n - 1, unfinished)) {
-      for (int r = 0; r < n; r += 4, ++rounds) round(team, a, v, turns, rounds & 1);
+      for (int r = 0; r < n; r += 4, ++rounds) Rounds::round(team, a, v, turns, rounds & 1);
     }
 
     // Equal eigenvalues keep their first order, however many rounds the other matrices took.

@@ -21,21 +21,12 @@ Tensor elementwise(const Tensor& first, const Tensor& second, F f) {
 Tensor forward(Tensor x) {
   return elementwise(x, x, [](double value, double) { return std::abs(value); });
 }
+STRUCTOPS_BIND(forward, "toy_abs", "(Tensor x) -> Tensor");
 
 Tensor backward(Tensor grad, Tensor x, int64_t) {
   return elementwise(grad, x, [](double g, double value) { return g * std::tanh(value); });
 }
+STRUCTOPS_BIND(backward, "toy_abs_vjp", "(Tensor grad, Tensor x, int needs) -> Tensor");
 
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(STRUCTOPS_LIBRARY, m) {
-  m.def("toy_abs(Tensor x) -> Tensor");
-  m.def("toy_abs_vjp(Tensor grad, Tensor x, int needs) -> Tensor");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(STRUCTOPS_LIBRARY, STRUCTOPS_KEY, m) {
-  m.impl("toy_abs", TORCH_BOX(&forward));
-  m.impl("toy_abs_vjp", TORCH_BOX(&backward));
-}
-
 }  // namespace structops
