@@ -9,14 +9,15 @@ from support import needs_gpu
 import structops
 
 if find_spec("hypothesis"):
-    from hypothesis import HealthCheck, settings
+    from hypothesis import HealthCheck, Phase, settings
 
-    # The same examples every time. HYPOTHESIS_EXAMPLES asks for more of them.
+    # The same examples every time. HYPOTHESIS_EXAMPLES asks for more, and does not shrink them.
     settings.register_profile(
         "seeded",
         max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", "40")),
         derandomize=True,
         database=None,
+        phases=[Phase.generate] + [Phase.shrink] * ("HYPOTHESIS_EXAMPLES" not in os.environ),
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )

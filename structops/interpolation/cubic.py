@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_alike, shape_error
+from ..runtime.arguments import check_alike, check_number, shape_error
 from structops.runtime.precision import (
     FULL_DTYPES,
     REAL_DTYPES,
@@ -124,6 +124,7 @@ def cubic_shape(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float)
     """The shape function."""
     check_dtypes({"points": points, "nodes": nodes}, FULL_DTYPES)
     dtype, d = check_alike(points=points, nodes=nodes), len(sizes)
+    check_number("eps", eps, most=1)
     if points.dim() == 0 or points.shape[-1] != d or d == 0:
         raise shape_error("points", f"(..., {d}), with a coordinate for each of the grids", points)
     if nodes.shape != (sum(sizes),):

@@ -32,6 +32,10 @@ def _as_kernel(compute: Callable[..., Any], *args: Any) -> Any:
         return from_tuple([None if y is None else fresh(y) for y in as_tuple(compute(*args))])
 
 
+def _is_number(tensor: Tensor | None) -> bool:
+    return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
+
+
 def _call(kernel: Kernel, args: Sequence[Any], like: Tensor) -> Any:
     try:
         return kernel(*args)
@@ -91,18 +95,24 @@ class Kernels:
                 pass
         return None
 
-    def forward(self, *args: Any) -> Any:
-        self.rules.shape(*args)
+    def _run(
+        self, name: str, values: Sequence[Any], args: Sequence[Any], choice: str, *pure: Any
+    ) -> Any:
+        """The kernel on `values`, or else the call `pure`. Both refuse a bad value alike."""
         like = args[self.rules.tensors[0]]
         check = self.rules.check if self.rules.check and like.is_cpu else lambda *_: None
-        if kernel := self.native(self.name, args, current_backend()):
+        if kernel := self.native(name, args, choice):
             try:
-                return _call(kernel, args, like)
+                return _call(kernel, values, like)
             except RuntimeError:
                 check(*args)
                 raise
         check(*args)
-        return _as_kernel(self.rules.forward, args)
+        return _as_kernel(*pure)
+
+    def forward(self, *args: Any) -> Any:
+        self.rules.shape(*args)
+        return self._run(self.name, args, args, current_backend(), self.rules.forward, args)
 
     def fake_forward(self, *args: Any) -> Any:
         like, specs = args[self.rules.tensors[0]], self.rules.shape(*args)
@@ -118,9 +128,11 @@ class Kernels:
     def vjp(self, *values: Any) -> Any:
         noted = None if values[-1] is None else _choices.get(values[-1].data_ptr())
         grads, args, outputs, needs = self._split(values)
-        if kernel := self.native(self.vjp_name, args, noted or current_backend()):
-            return _call(kernel, values[:-1], args[self.rules.tensors[0]])
-        return _as_kernel(self.rules.gradients, grads, args, outputs, needs)
+        bits = sum(need << i for i, need in enumerate(needs))
+        pure = self.rules.gradients, grads, args, outputs, needs
+        return self._run(
+            self.vjp_name, (*values[:-2], bits), args, noted or current_backend(), *pure
+        )
 
     def fake_vjp(self, *values: Any) -> Any:
         _, args, _, needs = self._split(values)
@@ -138,5 +150,8 @@ class Kernels:
             if tensor is not None and (tensor.shape != tuple(shape) or tensor.dtype != dtype):
                 got = f"{tuple(tensor.shape)}, {tensor.dtype}"
                 raise ValueError(f"grad and output must be {tuple(shape)}, {dtype}, got {got}")
-        needs = [bool(values[-2] >> i & 1) for i in range(len(self.rules.tensors))]
+        needs = [
+            bool(values[-2] >> bit & 1) and i not in self.rules.inert and _is_number(args[i])
+            for bit, i in enumerate(self.rules.tensors)
+        ]
         return grads, args, outputs, needs

@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -175,7 +176,7 @@ def find_ninja() -> str:
 
 def run_tool(command: list[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     """Runs a command, with all that it prints in `stdout`."""
-    return subprocess.run(
+    with subprocess.Popen(
         command,
         cwd=folder,
         stdin=subprocess.DEVNULL,
@@ -183,10 +184,20 @@ def run_tool(command: list[str], folder: Path | None = None) -> subprocess.Compl
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-        check=False,
-    )
+    ) as process:
+        try:
+            printed = process.communicate()[0]
+        except (
+            BaseException
+        ):  # killed, as by `subprocess.run`, ninja would leave its compilers running
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, printed)
 
-# %% ../../nbs/runtime/02_toolchain.ipynb #1e09b9ff
+
 def _ninja_file(target: Target, compiler: Compiler) -> str:
     def step(output: str, inputs: list[str], command: list[object]) -> str:
         line = shlex.join(map(str, [*command, "-o", output])).replace("$", "$$")

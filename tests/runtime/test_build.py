@@ -34,9 +34,9 @@ def isolated(folder, **changes):
     return environment(**settings | changes)
 
 
-def start(env, **options):
+def start(env, code=USE, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-c", USE], env=env, **pipes, **options)
+    return subprocess.Popen([sys.executable, "-c", code], env=env, **pipes, **options)
 
 
 def library_of(result):
@@ -106,6 +106,39 @@ def test_a_build_killed_half_way_holds_nobody_up(tmp_path):
     result = python("-c", USE, env=isolated(tmp_path))
     assert BUILDING in result.stderr and library_of(result).parent == cache
     assert not list(cache.glob("*.build-*/build.ninja"))
+
+
+@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["terminal", "notebook"])
+def test_ctrl_c_ends_a_build_and_its_compilers_and_the_next_call_starts_anew(send, tmp_path):
+    """The compiler hangs until the interrupted process says otherwise."""
+    compiler, hanging = tmp_path / "slow++", tmp_path / "hanging"
+    compiler.write_text(f"""#!/bin/sh
+[ "$1" != --version ] && [ ! -e '{tmp_path}/go' ] && echo $$ >> '{hanging}' && exec sleep 600
+exec {find_compiler().command[0]} "$@"
+""")
+    compiler.chmod(0o755)
+    code = f"""
+import pathlib, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+try:
+    exec({USE!r})
+except KeyboardInterrupt:
+    assert not list(pathlib.Path({str(tmp_path)!r}).glob("cache/*.build-*"))
+    pathlib.Path({str(tmp_path)!r}, "go").touch()
+    exec({USE!r})
+"""
+    process = start(isolated(tmp_path, CXX=compiler), code, start_new_session=True)
+    deadline = time.monotonic() + 300
+    while not (hanging.exists() and hanging.read_text()):
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.05)
+    send(process.pid, signal.SIGINT)
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0 and errors.count(BUILDING) == 2, errors
+    assert Path(output.strip()).parent == tmp_path / "cache"
+    for pid in hanging.read_text().split():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
 
 
 def test_a_truncated_library_is_built_again(warm):

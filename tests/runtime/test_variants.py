@@ -82,7 +82,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(kernels):
     settings = {
         "STRUCTOPS_CXXFLAGS": "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "HYPOTHESIS_EXAMPLES": 200 if kernels == "not emulated" else 20,
     }
     run_tests("-m", "fuzz", "-k", kernels, **settings)
