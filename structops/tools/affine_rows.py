@@ -15,7 +15,7 @@ from torch import Tensor
 
 import structops
 from .affine_cases import CASES
-from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
+from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 
 # %% ../../nbs/tools/24_affine_rows.ipynb #25fb85fc
 def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
@@ -161,6 +161,10 @@ OPERATORS = [
         ),
         bad_calls=_bad_matrices,
         batch_dims=lambda *_: (0, 0, 0, None, None),
+        multiply_adds={
+            "baddbmm": lambda input, batch1: with_backward(input.numel() * batch1.shape[-1])
+        },
+        peer=lambda C, A, B, beta, alpha: torch.baddbmm(C, A, B, beta=beta, alpha=alpha),
         cases=CASES,
         exceptions={
             "Dtypes": "Complex ones work too, in torch's product.",
@@ -173,6 +177,14 @@ OPERATORS = [
         sample=_thetas,
         oracle=_dense_grid,
         bad_calls=_bad_thetas,
+        multiply_adds={
+            "affine_grid": lambda theta, sizes: with_backward(
+                theta.shape[:-1].numel() * math.prod(sizes), 1
+            )
+        },
+        peer=lambda theta, size, corners, _: torch.nn.functional.affine_grid(
+            theta, [len(theta), 1, *size], corners
+        ),
         batch_dims=lambda *_: (0, None, None, None),
         autocast="float32",
     ),
@@ -194,6 +206,10 @@ OPERATORS = [
         sample=_picks,
         oracle=_all_scores,
         bad_calls=_bad_picks,
+        multiply_adds={
+            "index_linear": lambda input, indices: with_backward(input.shape[-1] * indices.numel())
+        },
+        peer=_all_scores,
         batch_dims=lambda *_: (0, None, None, 0),
         autocast="result",
         exceptions={

@@ -17,7 +17,7 @@ from torch import Tensor
 import structops
 from ..runtime.rules import as_tuple, from_tuple
 from .butterfly_cases import CASES
-from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
+from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 
 # %% ../../nbs/tools/02_butterfly_rows.ipynb #3715b839
 def _dense_step(matrices: Tensor, s: int) -> Tensor:
@@ -210,12 +210,19 @@ def _row(function: Callable[..., Any], *rules: Any, **options: Any) -> Row:
     return replace(Row(name, "butterfly", function, *rules, **options), cases=CASES[name])
 
 
+def _chain_work(twiddle: Tensor, input: Tensor) -> tuple[float, float]:
+    if twiddle.dim() == 6:
+        return with_backward(twiddle.numel() * input.shape[:-2].numel())
+    return with_backward(2 * len(twiddle) * input.numel() * twiddle.shape[1].bit_length())
+
+
 _UNTIED = _row(
     structops.butterfly_multiply,
     _multiply_sample,
     _multiply_oracle,
     _multiply_bad,
     batch_dims=lambda *_: (None, 0, None, None),
+    multiply_adds={f"butterfly_multiply{k}": _chain_work for k in ("", "_tied", "_intermediate")},
     huge=lambda s: (
         s.randn(1, 1, 10, 512, 2, 2, scale=0.5**0.5),
         s.randn(*s.batch, 1, 1024),
@@ -255,6 +262,11 @@ _WITH_PAIRS = [
             True,
         ),
         kernels=("butterfly_multiply_intermediate_backward",),
+        multiply_adds={
+            "butterfly_multiply_intermediate_backward": lambda intermediates: with_backward(
+                4 * intermediates[1:].numel()
+            )
+        },
         exceptions={"Gradients": "Its own gradient is of second order, and runs in pure torch."},
     ),
     _row(
@@ -263,6 +275,7 @@ _WITH_PAIRS = [
         _factor_oracle,
         _factor_bad,
         batch_dims=lambda *_: (None, 0),
+        multiply_adds={"butterfly_factor_mult": lambda input: with_backward(2 * input.numel())},
         huge=lambda s: (s.randn(2, 2, 512), s.randn(*s.batch, 2, 512)),
     ),
 ]

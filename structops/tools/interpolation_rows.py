@@ -16,7 +16,7 @@ from torch.nn.functional import one_hot
 
 import structops
 from .interpolation_cases import CASES
-from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
+from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 
 # %% ../../nbs/tools/19_interpolation_rows.ipynb #098c26e6
 def dense(indices: Tensor, values: Tensor, size: int) -> Tensor:
@@ -159,6 +159,14 @@ _row = partial(
 )
 
 
+def _product_work(values: Tensor, rhs: Tensor) -> tuple[float, float]:
+    return with_backward(values.numel() * rhs.shape[-1])
+
+
+def _stencil_work(side: int, points: Tensor) -> tuple[float, float]:
+    return with_backward(points.shape[:-1].numel() * side ** points.shape[-1])
+
+
 OPERATORS = [
     _row(
         "interp_matmul",
@@ -168,6 +176,7 @@ OPERATORS = [
             dense(indices, values, rhs.shape[-min(2, rhs.dim())]) @ rhs
         ),
         bad_calls=_bad_product,
+        multiply_adds=dict.fromkeys(["interp_matmul", "interp_t_matmul"], _product_work),
         cases=CASES,
     ),
     _row(
@@ -194,6 +203,10 @@ OPERATORS = [
         sample=_points,
         oracle=_dense_cubic,
         bad_calls=_bad_points,
+        multiply_adds={
+            "cubic_interpolation": partial(_stencil_work, 4),
+            "cubic_statistics": partial(_stencil_work, 16),
+        },
         structured=True,
         exceptions={
             "Dtypes": "The grids may have any of these, whatever the points have.",

@@ -15,7 +15,16 @@ from torch.nn.functional import gelu
 
 import structops
 from ..piecewise.nonlin import nonlin
-from .rows import REAL, Arguments, BadCall, Case, ModuleRow, Row, Source
+from structops.tools.rows import (
+    REAL,
+    Arguments,
+    BadCall,
+    Case,
+    ModuleRow,
+    Row,
+    Source,
+    with_backward,
+)
 from .work import FORWARD, TRAINING, Contenders, work
 
 # %% ../../nbs/tools/14_piecewise_rows.ipynb #38bf3c2e
@@ -139,6 +148,7 @@ OPERATORS = [
         huge=lambda source: (*draw(source, (*source.batch, 4, 256), 4, 16), -2),
         dtypes=REAL,
         autocast=None,
+        multiply_adds={"learned_nonlin": lambda input: with_backward(2 * input.numel())},
         cases=_CASES,
         exceptions={
             "Dtypes": "The arguments may mix float16, bfloat16 and float32.",

@@ -19,11 +19,15 @@ from .rows import Case, Source
 from .work import FORWARD, TRAINING, Contenders, work
 
 # %% ../../nbs/tools/23_recurrent_cases.ipynb #eab34aed
+def _gates(x: Tensor, w: Tensor, b: Tensor | None, noise: Tensor | None) -> Tensor:
+    x = x.expand(len(w), -1, -1) if noise is None else x * noise
+    return torch.bmm(x, w) if b is None else torch.baddbmm(b[:, None], x, w)
+
+
 def plain_cell(x: Tensor, v: Tensor, state: list[Tensor], *others: Tensor) -> list[Tensor]:
     """The next [h] or [h, c]. `v` is what the gates see of the past."""
     w_ih, w_hh, b_ih, b_hh, noise_in, noise_hidden = others
-    p = torch.baddbmm(b_ih[:, None], x * noise_in, w_ih)
-    q = torch.baddbmm(b_hh[:, None], v * noise_hidden, w_hh)
+    p, q = _gates(x, w_ih, b_ih, noise_in), _gates(v, w_hh, b_hh, noise_hidden)
     if len(state) == 1:
         (p_r, p_z, p_n), (q_r, q_z, q_n) = p, q
         n = (p_n + (p_r + q_r).sigmoid() * q_n).tanh()

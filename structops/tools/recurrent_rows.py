@@ -18,8 +18,8 @@ from torch import Tensor
 import structops
 from ..recurrent.layer import recurrent_layer
 from ..recurrent.through_time import Layer
-from .recurrent_cases import CASES
-from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
+from .recurrent_cases import CASES, plain_cell
+from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 
 # %% ../../nbs/tools/22_recurrent_rows.ipynb #accfdf61
 def _gate(v: Tensor, noise: Tensor | None, w: Tensor, b: Tensor | None, k: int) -> Tensor:
@@ -78,7 +78,7 @@ def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -
 def _sizes(source: Source) -> list[int]:
     """T, I and H."""
     options = [(1, 2, 9, 3), (1, 40, 8, 3), (1, 64, 16, 7, 21)]
-    return [min(source.pick(sizes), max(source.largest - 1, 2)) for sizes in options]
+    return [min(source.size(*sizes), max(source.largest - 1, 2)) for sizes in options]
 
 
 def _flat(function: Callable[..., Any], names: list[str], required: int) -> Callable[..., Any]:
@@ -161,6 +161,11 @@ def _cell_row(cell: Callable[..., Any], lstm: bool, skips: bool) -> Row:
         output, *c = dense_layer(Layer(x[None], **dict(zip(fields[1:], args, strict=True))))
         return (output[0], *c) if lstm else output[0]
 
+    def peer(x: Tensor, *args: Any) -> Any:
+        a: Any = Layer(x, **dict(zip(fields[1:], args, strict=True)))
+        v, others = torch.cat([a.h, a.hidden_skip], -1) if skips else a.h, args[-6:]
+        return tuple(plain_cell(x, v, [a.h, a.c][: 1 + lstm], *others))
+
     def bad_calls(source: Source) -> list[BadCall]:
         a = _complete(source, lstm, skips)
         noises = a.noise_in[0], a.noise_in[:1], a.noise_in[:, :2]
@@ -173,6 +178,7 @@ def _cell_row(cell: Callable[..., Any], lstm: bool, skips: bool) -> Row:
         function=_flat(function, list(names.values()), len(fields) - 4),
         sample=lambda source: arguments(draw(source, lstm, skips, 1, *_sizes(source)[1:])),
         oracle=oracle,
+        peer=peer,
         bad_calls=bad_calls,
         batch_dims=partial(_dims, list(names.values()), 1),
         output_batch_dims=(0, 0)[: 1 + lstm],
@@ -195,8 +201,18 @@ class VarSkipGRU(structops.nn.VarSkipGRU):
         return super().forward(input, skips)[0]
 
 
+def _layer_work(input: Tensor, w_ih: Tensor, w_hh: Tensor) -> tuple[float, float]:
+    return with_backward(input.shape[:-1].numel() * (w_ih.numel() + w_hh.numel()))
+
+
 OPERATORS = [
-    _layer_row("nn.VarSkipLSTM", lstm=True, skips=True, cases=CASES),
+    _layer_row(
+        "nn.VarSkipLSTM",
+        lstm=True,
+        skips=True,
+        cases=CASES,
+        multiply_adds={"recurrent_layer": _layer_work},
+    ),
     _layer_row("nn.VarGRU", lstm=False, skips=False),
     _layer_row("nn.VarLSTM", lstm=True, skips=False),
     _layer_row("nn.VarSkipGRU", lstm=False, skips=True),

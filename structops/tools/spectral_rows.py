@@ -14,21 +14,18 @@ import torch
 from torch import Tensor
 
 import structops
+from ..spectral.functions import PROJECTOR
 from . import spectral_peers as peers
-from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
+from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 from .spectral_cases import cases_for
 
 # %% ../../nbs/tools/15_spectral_rows.ipynb #842e4f4f
-def _size(source: Source, sizes: tuple[int, ...]) -> int:
-    return int(source.pick([n for n in sizes if n <= source.largest]))
-
-
 def _placed(source: Source, tensor: Tensor) -> Tensor:
     return tensor.to(source.device, source.dtype)
 
 
 def _symmetric(source: Source) -> Tensor:
-    n, draw = _size(source, (1, 33, 32, 16, 7, 2, 3, 11)), Source(torch.float64, seed=source.seed)
+    n, draw = source.fitting(1, 33, 32, 16, 7, 2, 3, 11), Source(torch.float64, seed=source.seed)
     Q, skew = peers.rotations(draw, source.batch, n), draw.randn(*source.batch, n, n, scale=0.1)
     values = torch.arange(1, n + 1) + draw.randn(*source.batch, 1, n).tanh() / 5
     return _placed(source, Q * values @ Q.mT + skew - skew.mT)
@@ -45,7 +42,7 @@ def _with_rank(source: Source) -> Arguments:
 
 def _iteration(source: Source, known: bool = False) -> Arguments:
     """A matrix that is not symmetric; and its dominant unit eigenvector, or a start near that."""
-    n, draw = _size(source, (1, 32, 64, 16, 2, 3, 11, 37)), Source(torch.float64, seed=source.seed)
+    n, draw = source.fitting(1, 32, 64, 16, 2, 3, 11, 37), Source(torch.float64, seed=source.seed)
     v, g = draw.randn(*source.batch, n, 1), draw.randn(*source.batch, n, n, scale=0.2 / n**0.5)
     v = v / v.norm(dim=-2, keepdim=True)
     matrix = g + (v - g @ v) @ v.mT
@@ -165,25 +162,54 @@ _map_row = partial(
 )
 _RANKED: dict[str, Any] = {"sample": _with_rank, "bad_calls": _bad(1, name="k", wrong=(0, -1, 4))}
 
+
+def _cubes(forward: float, backward: float) -> Callable[[Tensor], tuple[float, float]]:
+    return lambda matrix: with_backward(
+        forward * matrix.numel() * matrix.shape[-1], backward / forward
+    )
+
+
+def _looped(M: Tensor, v: Tensor, num_iter: int) -> Tensor:
+    return peers.power_iteration(M, v.reshape(*M.shape[:-1], 1), num_iter).view(v.shape)
+
+
+_MULTIPLY_ADDS: dict[str, Callable[..., tuple[float, float]]] = {
+    "eigh": _cubes(4.5, 3),  # the QR algorithm's 9n³ operations; Jacobi's method takes more
+    "spectral_map": lambda matrix, function, k: with_backward(
+        matrix.numel() * (k if function == PROJECTOR else matrix.shape[-1]), 4
+    ),
+    "spectral_compose": _cubes(1, 4),
+    "power_iteration": lambda matrix, num_iter: with_backward(matrix.numel() * num_iter),
+    "power_series": lambda matrix, num_iter, iterates: (
+        iterates * matrix.numel() * num_iter,
+        matrix.numel() * num_iter,
+    ),
+}
 OPERATORS = [
-    _map_row("inv_sqrtm", oracle=_of_symmetric_part(peers.inv_sqrtm)),
-    _map_row("sqrtm", oracle=_of_symmetric_part(peers.sqrtm)),
-    _map_row("logm", oracle=_of_symmetric_part(peers.logm)),
-    _map_row("eigenprojector", oracle=_of_symmetric_part(peers.eigenprojector), **_RANKED),
-    _eigh_row("eigh", oracle=_eigh),
+    _map_row("inv_sqrtm", oracle=_of_symmetric_part(peers.inv_sqrtm), peer=peers.inv_sqrtm),
+    _map_row("sqrtm", oracle=_of_symmetric_part(peers.sqrtm), peer=peers.sqrtm),
+    _map_row("logm", oracle=_of_symmetric_part(peers.logm), peer=peers.logm),
+    _map_row(
+        "eigenprojector",
+        oracle=_of_symmetric_part(peers.eigenprojector),
+        peer=peers.eigenprojector,
+        **_RANKED,
+    ),
+    _eigh_row("eigh", oracle=_eigh, peer=torch.linalg.eigh, multiply_adds=_MULTIPLY_ADDS),
     _eigh_row(
         "eigh", grad="series", oracle=_eigh_series, approximate=True, exceptions=_APPROXIMATE
     ),
-    _eigh_row("top_eigh", oracle=_top_eigh, **_RANKED),
+    _eigh_row("top_eigh", oracle=_top_eigh, peer=peers.top_eigh, **_RANKED),
     _eigh_row(
         "matrix_function",
         sample=lambda source: (_symmetric(source), _saturating),
         oracle=_of_symmetric_part(peers.matrix_function),
+        peer=peers.matrix_function,
         bad_calls=_bad(_saturating, name="fn", wrong=(torch.sum,)),
         output_batch_dims=(0,),
         exceptions=_DISTINCT | {"Export": "It needs static shapes."},
     ),
-    _unrolled_row("power_iteration"),
+    _unrolled_row("power_iteration", peer=_looped),
     _unrolled_row("power_iteration_unstable"),
     _series_row("power_iteration", grad="series", oracle=_by_columns(_series)),
     _series_row(

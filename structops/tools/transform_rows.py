@@ -14,7 +14,7 @@ from torch import Tensor
 import structops
 from .. import transforms
 from . import model_cases, transform_cases
-from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source
+from .rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 
 # %% ../../nbs/tools/26_transform_rows.ipynb #63fa98c1
 def _hadamard_oracle(x: Tensor, scale: float) -> Tensor:
@@ -62,6 +62,12 @@ OPERATORS = [
         _hadamard_bad,
         batch_dims=lambda *_: (0, None),
         huge=lambda s: (s.randn(*s.batch, 1024), 1 / 32),
+        multiply_adds={
+            "hadamard_transform": lambda input: with_backward(
+                input.numel() * (input.shape[-1].bit_length() - 1), 1
+            )
+        },
+        peer=transform_cases.two_products,
         cases=transform_cases.HADAMARD,
     ),
     Row(
@@ -74,6 +80,9 @@ OPERATORS = [
         batch_dims=lambda *_: (None, 0),
         huge=lambda s: (s.randn(8, 4, 4, 32, scale=0.5), s.randn(*s.batch, 1024)),
         dtypes=REAL,
+        multiply_adds={
+            "ks_multiply": lambda weight, input: with_backward(input.numel() * weight.shape[1])
+        },
         cases=transform_cases.FACTORS + model_cases.CASES,
         exceptions={"Dtypes": "Complex ones work too, in torch's product."},
     ),

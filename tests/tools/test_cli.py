@@ -6,7 +6,7 @@ import torch
 from support import environment, needs_gpu, python, threads
 
 from structops.runtime.loader import find_kernel, loaded_kernels
-from structops.tools import cli, table
+from structops.tools import cli, sweep, table
 
 
 def test_check_is_the_default(capsys, monkeypatch):
@@ -65,6 +65,23 @@ def test_bench_writes_results_and_a_plot(tmp_path, capsys, monkeypatch):
     assert set(results["cases"][0]["times"]) == {"structops", "dense", "derivation", "FFT", "clone"}
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert "forward + backward" in capsys.readouterr().out
+    work, twiddles = results["cases"][0]["roofline"], 10 * 512 * 4
+    assert (work["bytes"], work["multiply_adds"]) == (4 * (2**19 + twiddles), 256 * twiddles)
+
+
+def test_sweep_lists_the_points_where_a_peer_is_ahead(tmp_path, capsys, monkeypatch):
+    (row,) = table.rows_of("piecewise")
+    monkeypatch.setattr(table, "OPERATORS", [replace(row, peer=row.oracle)])
+    clock = {"structops": 2.0, "derivation": 3.0, "torch": 1.0}
+    monkeypatch.setattr(
+        sweep, "_timed", lambda steps: {k: clock[k] for k in steps if steps[k]() is not None}
+    )
+    options = ["--device", "cpu", "--points", "2", "--json", str(tmp_path / "out.json")]
+    assert cli.main(["sweep", *options]) == 0
+    assert "2 of 2 points are cliffs" in capsys.readouterr().out
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert [point["seconds"] for point in results["cliffs"]] == [clock] * 2
+    assert results["growth"][0]["operator"] == "learned_nonlin"
 
 
 WITHOUT_EXTRAS = """
