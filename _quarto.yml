@@ -20,12 +20,6 @@ website:
       - docs/index.ipynb
       - docs/start.ipynb
       - docs/migrating.ipynb
-      - docs/api.ipynb
-      - docs/support.ipynb
-      - docs/benchmarks.ipynb
-      - docs/building.ipynb
-      - docs/gpus.ipynb
-      - docs/distributed.ipynb
       - section: Butterflies
         contents: docs/butterfly/*.ipynb
       - section: Learned activations
@@ -40,6 +34,15 @@ website:
         contents: docs/affine/*.ipynb
       - section: Recurrent layers
         contents: docs/recurrent/*.ipynb
+      - section: Guides
+        contents:
+          - auto: docs/guides/*.ipynb
+          - docs/distributed.ipynb
+          - docs/gpus.ipynb
+      - docs/api.ipynb
+      - docs/support.ipynb
+      - docs/benchmarks.ipynb
+      - docs/building.ipynb
       - section: Runtime
         contents: docs/runtime/*.ipynb
       - section: Tools
@@ -50,7 +53,6 @@ format:
     toc: true
     html-math-method: mathml # so that the site loads nothing remote
     tbl-colwidths: false
-    include-in-header:
-      text: "<style>pre.sourceCode { font-size: 0.72rem; }</style>"
+    css: site.css
     grid:
       body-width: 900px

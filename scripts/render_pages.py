@@ -5,6 +5,7 @@ exported cells, which here are the derivations. With --readme, writes README.md 
 """
 
 import ast
+import base64
 import multiprocessing.context
 import os
 import re
@@ -66,16 +67,25 @@ def write_page(path: Path) -> None:
     target.write_text(nbformat.v4.writes(page), encoding="utf-8")
 
 
+def as_markdown(output: nbformat.NotebookNode) -> str:
+    """An output of the home page. Its one figure becomes a file."""
+    if "image/png" not in output:
+        return "".join(output["text/markdown"])
+    (NOTEBOOKS / "index.png").write_bytes(base64.b64decode("".join(output["image/png"])))
+    return "![A bar for each family's speed-up, as listed under Speed](nbs/index.png)"
+
+
 def write_readme() -> None:
     blocks = ["<!-- Generated from nbs/index.ipynb by `make export`. Edit that file. -->"]
     for cell in executed(NOTEBOOKS / "index.ipynb"):
         if cell.cell_type == "markdown":
-            blocks.append(re.sub(r"\]\(([\w/]+\.ipynb)", r"](nbs/\1", cell.source))
+            blocks.append(cell.source)
         elif "#| echo: false" in cell.source:
-            blocks += ["".join(output.data["text/markdown"]) for output in cell.outputs]
+            blocks += [as_markdown(output.data) for output in cell.outputs]
         else:
             blocks.append(f"```python\n{cell.source}\n```")
-    (ROOT / "README.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+    text = re.sub(r"\]\(([\w/]+\.ipynb)", r"](nbs/\1", "\n\n".join(blocks))
+    (ROOT / "README.md").write_text(text + "\n", encoding="utf-8")
 
 
 def in_own_process(context: multiprocessing.context.ForkServerContext, path: Path) -> None:
