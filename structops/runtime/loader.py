@@ -112,8 +112,11 @@ if hasattr(os, "register_at_fork"):
 
 def _try_loading(family: str, device: str) -> str | None:
     try:
-        path = locate(target_for(family, device))
-        torch.ops.load_library(str(path))
+        target = target_for(family, device)
+        # A reloaded module forgets what it loaded, and a second build would abort torch.
+        loaded = (Path(path).name for path in torch.ops.loaded_libraries)
+        if not any(name.startswith(f"{family}-{target.variant}-") for name in loaded):
+            torch.ops.load_library(str(locate(target)))
     except BuildError as error:
         return str(error)
     except OSError as error:

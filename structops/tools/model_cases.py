@@ -12,6 +12,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -70,8 +71,9 @@ def _fine_tuning(device: str) -> Contenders:
     for name in structops.add_butterfly_adapters(ours, TARGETS):
         inputs, outputs = boft.get_submodule(name).weight.shape
         boft.set_submodule(name, nn.Linear(inputs, outputs, device=device))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # BOFT's, if it cannot build its CUDA extension
+    # If BOFT cannot build its CUDA extension, it warns, and leaves CXX changed.
+    with warnings.catch_warnings(), mock.patch.dict("os.environ"):
+        warnings.simplefilter("ignore")
         low_rank = peft.LoraConfig(r=8, target_modules=TARGETS, fan_in_fan_out=True)
         blocks = peft.BOFTConfig(
             boft_block_size=8, boft_n_butterfly_factor=2, target_modules=TARGETS

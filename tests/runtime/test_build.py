@@ -87,6 +87,15 @@ def test_a_warm_load_is_silent(warm):
     assert result.stderr == "" and library_of(result).parent == warm
 
 
+def test_a_reloaded_module_keeps_the_library_that_is_loaded(warm):
+    again = """
+import importlib, os
+os.environ["STRUCTOPS_CXXFLAGS"] = "-DANOTHER_BUILD"
+assert importlib.reload(structops.runtime.loader).load("piecewise")
+"""
+    assert python("-c", USE + again, env=isolated(warm.parent)).stderr == ""
+
+
 def test_eight_cold_processes_build_once(tmp_path):
     processes = [start(isolated(tmp_path)) for _ in range(8)]
     outputs, errors = zip(*(process.communicate(timeout=900) for process in processes), strict=True)
