@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include "common/executor.h"
+#include "common/pages.h"
 
 namespace structops {
 
@@ -21,6 +22,7 @@ constexpr bool kReadsAnyBatch = false;
 inline int32_t device_type() { return aoti_torch_device_type_cuda(); }
 inline int32_t device_index(const Tensor& tensor) { return tensor.get_device_index(); }
 inline bool on_this_device_type(const Tensor& tensor) { return tensor.is_cuda(); }
+inline void prepare_memory(const Tensor&) {}
 
 #else
 
@@ -30,6 +32,10 @@ constexpr bool kReadsAnyBatch = true;
 inline int32_t device_type() { return aoti_torch_device_type_cpu(); }
 inline int32_t device_index(const Tensor&) { return 0; }
 inline bool on_this_device_type(const Tensor& tensor) { return tensor.is_cpu(); }
+
+inline void prepare_memory(const Tensor& fresh) {
+  prefer_huge_pages(fresh.mutable_data_ptr(), fresh.numel() * fresh.element_size());
+}
 
 #endif
 
@@ -43,7 +49,9 @@ inline Tensor allocate(int64_t dims, const int64_t* sizes, const int64_t* stride
     for (int64_t dim = 0; dim < dims; ++dim) elements *= sizes[dim];
     STD_TORCH_CHECK(false, "structops cannot allocate ", elements, " elements");
   }
-  return Tensor(handle);
+  Tensor fresh(handle);
+  prepare_memory(fresh);
+  return fresh;
 }
 
 #ifdef STRUCTOPS_CUDA

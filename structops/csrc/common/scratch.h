@@ -9,6 +9,8 @@
 #include <new>
 #include <utility>
 
+#include "common/pages.h"
+
 namespace structops {
 
 class Scratch {
@@ -18,6 +20,7 @@ class Scratch {
       std::swap(buffer_, kept());
     } else {
       buffer_ = {Memory(::operator new(bytes, kAlignment)), bytes};
+      prefer_huge_pages(buffer_.memory.get(), bytes);
     }
   }
 
