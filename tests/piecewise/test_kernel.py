@@ -39,7 +39,7 @@ def check(shape, N=16, dtype=torch.float32, device="cpu"):
 @pytest.mark.fuzz
 @pytest.mark.parametrize("N", [2, 4, 6, 8, 10, 16, 18, 32, 34, 64, 66, 256, 1000])
 def test_every_size_of_table(N, device):
-    for shape in [(3, 2, 301), (67, 5, 1)]:
+    for shape in [(3, 2, 301), (67, 5, 1), (67, 17, 1)]:
         check(shape, N, device=device)
 
 
@@ -50,6 +50,7 @@ def test_every_size_of_table(N, device):
     [
         *[(1, 1, 1), (1, 1, 5003), (1, 2, 3), (1, 3, 1), (1001, 3, 1), (37, 4, 1), (9, 33, 1)],
         *[(5, 130, 1), (3, 601, 1), (7, 70, 2), (3, 67, 31), (3, 5, 32), (2, 259, 49), (2, 3, 515)],
+        *[(63, 16, 1), (64, 16, 1), (259, 35, 1)],  # tiles of AVX-512: none, whole, and cut short
     ],
     ids=str,
 )

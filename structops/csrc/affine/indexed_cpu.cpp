@@ -6,45 +6,10 @@
 #include <vector>
 
 #include "affine/kernels.h"
-#include "common/half.h"
-#include "common/lanewise.h"
+#include "common/stored.h"
 
 namespace structops::affine {
 namespace {
-
-// How numbers T are read from an array of them.
-template <class T>
-struct Plain {
-  using Stored = T;
-
-  STRUCTOPS_INLINE static Vec<T> whole(const T* from) { return load<Vec<T>>(from); }
-  STRUCTOPS_INLINE static Vec<T> first(const T* from, int count) { return load_first(from, count); }
-  STRUCTOPS_INLINE static T one(const T* from) { return *from; }
-};
-
-template <class Format>
-struct Widened {
-  using Stored = uint16_t;
-
-  STRUCTOPS_INLINE static Vec<float> whole(const Stored* from) {
-    return Format::widen(load<Halves>(from));
-  }
-  static Vec<float> first(const Stored* from, int count) {
-    Halves halves = {};
-    std::memcpy(&halves, from, 2 * count);
-    return Format::widen(halves);
-  }
-  static float one(const Stored* from) { return Format::widen(Halves{*from})[0]; }
-};
-
-template <class T, class Body>
-void with_reader(Dtype stored, Body body) {
-  if constexpr (sizeof(T) == 4) {
-    if (stored == Dtype::kBFloat16) return body(Widened<BFloat16>{});
-    if (stored == Dtype::kFloat16) return body(Widened<Float16>{});
-  }
-  body(Plain<T>{});
-}
 
 // Calls f(e, count, vectors) along N rows from place `at` of a list that has `end`. row_at(place)
 // is a row's address, and count is kLanes but for the last vectors.
@@ -196,7 +161,7 @@ struct ByWord {
 
 template <class T>
 void Indexed<T>::forward(T* scores, Executor on) const {
-  with_reader<T>(stored, [&](auto read) {
+  with_storage<T>(stored, [&](auto read) {
     threads_for(*this, on).split(rows * picks, [&](int, int64_t begin, int64_t end) {
       score<decltype(read)>(*this, begin, end, scores);
     });
@@ -207,7 +172,7 @@ template <class T>
 void Indexed<T>::backward(const T* d_scores, T* d_input, T* d_weight, T* d_bias,
                           Executor on) const {
   if (d_input) {
-    with_reader<T>(stored, [&](auto read) {
+    with_storage<T>(stored, [&](auto read) {
       using Read = decltype(read);
       threads_for(*this, on).split(rows, [&](int, int64_t begin, int64_t end) {
         Combiner<T> combiner(width);

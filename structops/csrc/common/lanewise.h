@@ -64,6 +64,27 @@ STRUCTOPS_INLINE T lane_sum(V x) {
   }
 }
 
+template <int Part>
+constexpr int every_other(int lane) {
+  return 2 * lane + Part;
+}
+
+// Lane k of the result is the sum of the lanes of x[k]. There are as many vectors as lanes.
+template <class V, int Count>
+STRUCTOPS_INLINE V lane_sums(const V (&x)[Count]) {
+  if constexpr (Count == 1) {
+    return x[0];
+  } else {
+    V pairs[Count / 2];
+#pragma GCC unroll 8
+    for (int k = 0; k < Count / 2; ++k) {
+      pairs[k] = shuffle<every_other<0>>(x[2 * k], x[2 * k + 1]) +
+                 shuffle<every_other<1>>(x[2 * k], x[2 * k + 1]);
+    }
+    return lane_sums(pairs);
+  }
+}
+
 // The first `count` lanes from memory, and zeros in the rest, whose memory is not touched.
 template <class T>
 STRUCTOPS_INLINE Vec<T> load_first(const T* from, int count) {

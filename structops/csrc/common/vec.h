@@ -28,6 +28,9 @@ namespace structops {
 
 constexpr int kVectorBytes = STRUCTOPS_VECTOR_BYTES;
 
+// Whether an instruction can be confined to some lanes at no cost, as with AVX-512.
+constexpr bool kMasks = kVectorBytes == 64;
+
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 

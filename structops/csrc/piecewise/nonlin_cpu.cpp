@@ -5,105 +5,47 @@
 // Those of a channel are added in a fixed order, so a thread count always gives the same bits.
 #include <vector>
 
-#include "common/half.h"
 #include "common/scratch.h"
 #include "piecewise/kernels.h"
-#include "piecewise/runs.h"
+#include "piecewise/staging.h"
 
 namespace structops::piecewise {
 namespace {
 
-// Gives a run's loops arrays of T that are at least a vector long, by a copy where it must.
-template <class T>
-class Staging {
- public:
-  Staging(Dtype dtype, int64_t offset, int count)
-      : dtype_(dtype),
-        bytes_(bytes_of(dtype)),
-        start_(offset * bytes_),
-        count_(count),
-        direct_(bytes_ == sizeof(T) && count >= kLanes<T>) {}
-
-  const T* read(const void* data, T* buffer) const {
-    const char* const from = static_cast<const char*>(data) + start_;
-    if (direct_) return reinterpret_cast<const T*>(from);
-    store(buffer, Vec<T>{});
-    if (bytes_ == sizeof(T)) std::memcpy(buffer, from, count_ * bytes_);
-    with_half([&](auto half) {
-      for_each_vector([&](int i, int bytes) {
-        Halves stored{};
-        std::memcpy(&stored, from + 2 * i, bytes);
-        store(buffer + i, half.widen(stored));
-      });
-    });
-    return buffer;
-  }
-
-  // Calls body(where to write), and sees that this reaches `data`, unless that is null.
-  template <class Body>
-  void write(void* data, Body body) const {
-    T buffer[kLongestRun];
-    char* const to = data ? static_cast<char*>(data) + start_ : nullptr;
-    body(direct_ || !to ? reinterpret_cast<T*>(to) : buffer);
-    if (direct_ || !to) return;
-    if (bytes_ == sizeof(T)) std::memcpy(to, buffer, count_ * bytes_);
-    with_half([&](auto half) {
-      for_each_vector([&](int i, int bytes) {
-        const Halves stored = half.narrow(load<Vec<float>>(buffer + i));
-        std::memcpy(to + 2 * i, &stored, bytes);
-      });
-    });
-  }
-
- private:
-  template <class Body>
-  STRUCTOPS_INLINE void with_half(Body body) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (dtype_ == Dtype::kFloat16) body(Float16{});
-      if (dtype_ == Dtype::kBFloat16) body(BFloat16{});
-    }
-  }
-
-  // Calls body(i, bytes of half-precision data).
-  template <class Body>
-  STRUCTOPS_INLINE void for_each_vector(Body body) const {
-    constexpr int kW = kLanes<float>;
-    if (count_ < kW) return body(0, 2 * count_);
-    for (int i = 0; i < count_; i += kW) body(std::min(i, count_ - kW), 2 * kW);
-  }
-
-  Dtype dtype_;
-  int64_t bytes_, start_;
-  int count_;
-  bool direct_;
-};
-
 template <class T>
 class Strips {
   static constexpr int64_t kShortestPlain = 32, kFewestChannels = 64, kTableBytes = 384 << 10;
+  // With vectors of eight floats, transposing costs more than the lookups that it saves.
+  static constexpr bool kTiles = kLanes<T> >= 16;
 
  public:
   Strips(const Problem& problem, bool with_bins, Threads available)
       : p_(problem),
-        mixed_(p_.inner < kShortestPlain && p_.channels > 1),
-        copies_(p_.inner == 1 && p_.channels >= Histograms::kCopies ? 1 : Histograms::kCopies),
+        tiled_(kTiles && p_.inner == 1 && p_.channels >= kLanes<T> &&
+               p_.outer >= 2 * kShortestPlain && Run<T>::holds_table(p_.pieces)),
+        mixed_(!tiled_ && p_.inner < kShortestPlain && p_.channels > 1),
+        copies_(sums_collide() ? Histograms::kCopies : 1),
         threads_(available.for_work(p_.elements() * (with_bins ? 2.0 : 0.5))) {
     const int64_t bytes = p_.pieces * (sizeof(Line<T>) + with_bins * copies_ * sizeof(Bin<double>));
     // Tables need only stay in L2. Strips narrow enough for L1 lose more, by jumping through
     // memory.
-    const int64_t most = std::max(mixed_ ? kFewestChannels : 1, kTableBytes / bytes);
+    const int64_t most = std::max(mixed_ || tiled_ ? kFewestChannels : 1, kTableBytes / bytes);
     strips_ = ceil_div(p_.channels, most);
     width_ = ceil_div(p_.channels, strips_);
-    if (mixed_) width_ = std::min(p_.channels, ceil_div(width_, 16) * 16);  // whole cache lines
+    // Whole cache lines.
+    if (mixed_ || tiled_) width_ = std::min(p_.channels, ceil_div(width_, 16) * 16);
     strips_ = ceil_div(p_.channels, width_);
     shares_ = strips_ >= 8 * threads_.count ? 1 : threads_.count;
   }
 
   void forward(const void* input, void* output) const {
     threads_.run(shares_ * strips_, [&](int64_t job) {
-      for_each_run(job, [&](const Run<T>& run, const Staging<T>& staging) {
-        T x[kLongestRun];
-        staging.write(output, [&](T* y) { run.forward(staging.read(input, x), y); });
+      for_each_part(job, [&](auto part, auto each_run) {
+        typename decltype(part)::Buffer buffer;
+        const T* const x = part.read(input, buffer);
+        part.write(output, [&](T* y) {
+          each_run([&](const Run<T>& run, int at) { run.forward(x + at, y + at); });
+        });
       });
     });
   }
@@ -112,14 +54,16 @@ class Strips {
     const int64_t all_bins = p_.channels * p_.pieces;
     std::vector<Bin<double>> totals(d_params ? shares_ * all_bins : 0);
     threads_.run(shares_ * strips_, [&](int64_t job) {
-      const int64_t bins = channels_of(job) * p_.pieces,
-                    stride = bins + 4;  // off each other's sets
+      const int64_t bins = channels_of(job) * p_.pieces, stride = bins + Histograms::kMargin;
       std::vector<Bin<double>> copies(d_params ? copies_ * stride : 0);
       const Histograms histograms{d_params ? copies.data() : nullptr, copies_ > 1 ? stride : 0};
-      for_each_run(job, [&](const Run<T>& run, const Staging<T>& staging) {
-        T x[kLongestRun], g[kLongestRun];
-        staging.write(d_input, [&](T* d_x) {
-          run.backward(staging.read(input, x), staging.read(grad, g), d_x, histograms);
+      for_each_part(job, [&](auto part, auto each_run) {
+        typename decltype(part)::Buffer buffers[2];
+        const T *const x = part.read(input, buffers[0]), *const g = part.read(grad, buffers[1]);
+        part.write(d_input, [&](T* d_x) {
+          each_run([&](const Run<T>& run, int at) {
+            run.backward(x + at, g + at, d_x ? d_x + at : nullptr, histograms);
+          });
         });
       });
       for (int64_t copy = 0; d_params && copy < copies_; ++copy) {
@@ -139,6 +83,12 @@ class Strips {
   }
 
  private:
+  // Whether neighbours in a run may add to one bin in memory.
+  bool sums_collide() const {
+    if (mixed_) return p_.inner > 1 || p_.channels < Histograms::kCopies;
+    return !Run<T>::holds_bins(p_.pieces);
+  }
+
   static void add(Bin<double>* sums, const Bin<double>* terms, int64_t count) {
     using Pair = Vec<double, 2>;
     for (int64_t i = 0; i < count; ++i)
@@ -155,14 +105,14 @@ class Strips {
     return std::min(width_, p_.channels - first_channel(job));
   }
 
-  // Calls body(run, staging) along a job's share of its strip.
+  // Calls body(part, each_run) along a job's share of its strip. A part is a Stretch or a Tile, and
+  // each_run(f) calls f(run, where it starts in the part's arrays).
   template <class Body>
-  void for_each_run(int64_t job, Body body) const {
-    const int64_t channels = channels_of(job), size = p_.outer * channels * p_.inner;
+  void for_each_part(int64_t job, Body body) const {
+    const int64_t channels = channels_of(job);
     // Short rows of a single strip are joined, as if they had that many times the channels.
     const int64_t joined = mixed_ && strips_ == 1 ? kLongestRun / (channels * p_.inner) : 1;
     const int64_t columns = channels * p_.inner * std::max<int64_t>(joined, 1);
-    const int64_t row_stride = strips_ == 1 ? columns : p_.channels * p_.inner;
     const int64_t described = mixed_ ? columns + kLanes<T> : channels;
     const int64_t table = channels * p_.pieces + 2 * kTableMargin;
 
@@ -181,7 +131,36 @@ class Strips {
       spacings[i] = spacings[i - channels * each];
       offsets[i] = offsets[i - channels * each];
     }
+    const auto run_at = [&](int64_t at, int count) {
+      return Run<T>({lines, spacings + at, offsets + at, p_.pieces, mixed_}, count);
+    };
+    if constexpr (kTiles) {
+      if (tiled_) return for_each_tile(job, run_at, body);
+    }
+    for_each_stretch(job, columns, run_at, body);
+  }
 
+  template <class RunAt, class Body>
+  void for_each_tile(int64_t job, RunAt run_at, Body body) const {
+    const int64_t channels = channels_of(job),
+                  end = share_start(p_.outer, shares_, job / strips_ + 1);
+    for (int64_t top = share_start(p_.outer, shares_, job / strips_); top < end;
+         top += Tile<T>::kRows) {
+      const int rows = std::min<int64_t>(Tile<T>::kRows, end - top);
+      for (int64_t left = 0; left < channels; left += kLanes<T>) {
+        const int columns = std::min<int64_t>(kLanes<T>, channels - left);
+        const int64_t offset = top * p_.channels + first_channel(job) + left;
+        body(Tile<T>(p_.dtype, offset, p_.channels, rows, columns), [&](auto f) {
+          for (int c = 0; c < columns; ++c) f(run_at(left + c, rows), c * Tile<T>::kRows);
+        });
+      }
+    }
+  }
+
+  template <class RunAt, class Body>
+  void for_each_stretch(int64_t job, int64_t columns, RunAt run_at, Body body) const {
+    const int64_t size = p_.outer * channels_of(job) * p_.inner;
+    const int64_t row_stride = strips_ == 1 ? columns : p_.channels * p_.inner;
     const int64_t begin = share_start(size, shares_, job / strips_);
     int64_t left = share_start(size, shares_, job / strips_ + 1) - begin;
     int64_t row = first_channel(job) * p_.inner + begin / columns * row_stride;
@@ -191,8 +170,7 @@ class Strips {
     while (left > 0) {
       const int count = std::min<int64_t>({kLongestRun, length - within, left});
       const int64_t at = mixed_ ? within : segment, offset = row + segment * length + within;
-      body(Run<T>({lines, spacings + at, offsets + at, p_.pieces, mixed_}, count),
-           Staging<T>(p_.dtype, offset, count));
+      body(Stretch<T>(p_.dtype, offset, count), [&](auto f) { f(run_at(at, count), 0); });
       left -= count;
       if ((within += count) < length) continue;
       within = 0;
@@ -201,7 +179,7 @@ class Strips {
   }
 
   const Problem& p_;
-  bool mixed_;
+  bool tiled_, mixed_;
   int64_t copies_, strips_, width_, shares_;
   Threads threads_;
 };

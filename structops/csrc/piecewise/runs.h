@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "common/lanewise.h"
 #include "common/lookup.h"
 #include "piecewise/pieces.h"
 
@@ -29,6 +30,8 @@ struct Functions {
 // are one and the same if `stride` is zero.
 struct Histograms {
   static constexpr int kCopies = 4;
+  static constexpr int kMargin =
+      12;  // bins after each, which also keep it off the others' cache sets
   Bin<double>* bins;
   int64_t stride;
 };
@@ -40,6 +43,14 @@ class Run {
   static constexpr int kW = kLanes<T>;
 
  public:
+  // Whether a plain run keeps its table in registers, and whether its histogram too.
+  static constexpr bool holds_table(int pieces) {
+    return kPermutes && std::is_same_v<T, float> && pieces <= 4 * kW;
+  }
+  static constexpr bool holds_bins(int pieces) {
+    return kMasks && holds_table(pieces) && pieces <= 32;
+  }
+
   // The run is [0, count). Arrays must be readable, and results writable, up to `padded`.
   Run(const Functions<T>& functions, int count)
       : f_(functions), count_(count), padded_(std::max(count, kW)) {}
@@ -65,9 +76,7 @@ class Run {
         finish(i, slope, intercept);
       });
     }
-    T sum = 0;
-    for (int lane = 0; lane < kW; ++lane) sum += total[lane];
-    if (sum != sum) mend_infinities(x, y);
+    if (any_lane(total != total)) mend_infinities(x, y);
   }
 
   // Writes d_x unless it is null, and adds to the histograms unless they are.
@@ -166,6 +175,9 @@ class Run {
   template <class Also>
   STRUCTOPS_INLINE void count_into(Histograms histograms, const T* x, const T* g, int32_t* index,
                                    Also also) const {
+    if constexpr (holds_bins(0)) {
+      if (!f_.mixed && holds_bins(f_.pieces)) return count_by_masks(histograms.bins, x, g, also);
+    }
     T terms[2 * kLongestRun];
     each_index(x, index, [&](int64_t i, V spacing, V piece) {
       const V inner_end = piece < 0 ? piece + 1 : piece, mass = load<V>(g + i);
@@ -175,6 +187,49 @@ class Run {
       also(i, piece);
     });
     add_terms(histograms, index, terms);
+  }
+
+  // With masks, each bin instead has a vector of sums, to which only its own elements are added.
+  // A lane's sum has at most kLongestRun / kW terms before it moves on to float64.
+  template <class Also>
+  STRUCTOPS_INLINE void count_by_masks(Bin<double>* bins, const T* x, const T* g, Also also) const {
+    alignas(V) T pieces[kLongestRun + kW], distances[kLongestRun];
+    each_piece<false>(x, [&](int64_t i, V spacing, V piece) {
+      store(pieces + i, piece);
+      store(distances + i, load<V>(x + i) - spacing * (piece < 0 ? piece + 1 : piece));
+      also(i, piece);
+    });
+    store(pieces + count_, V{} + T(f_.pieces));  // in no bin
+    add_by_masks(bins + f_.offsets[0], pieces, distances, g);
+  }
+
+  __attribute__((noinline)) void add_by_masks(Bin<double>* middle, const T* pieces,
+                                              const T* distances, const T* g) const {
+    const int count = count_, half = f_.pieces / 2;
+    for (int first = -half; first < half; first += kW / 2) {
+      V sums[kW] = {};
+      const auto take = [&](V piece, V mass, V distance) {
+        piece -= T(first);
+#pragma GCC unroll 8
+        for (int k = 0; k < kW / 2; ++k) {
+          const auto own = piece == T(k);
+          sums[2 * k] = add_where(own, sums[2 * k], mass);
+          sums[2 * k + 1] = add_where(own, sums[2 * k + 1], mass * distance);
+        }
+      };
+      for (int i = 0; i < count; i += kW) {
+        const int some = std::min(count - i, +kW);
+        take(load<V>(pieces + i), load_first(g + i, some), load_first(distances + i, some));
+      }
+      using Wide = Vec<double, kW>;
+      double* const to = &middle[first].mass;  // past the last bin it adds zeros: see kMargin
+      store(to, load<Wide>(to) + __builtin_convertvector(lane_sums(sums), Wide));
+    }
+  }
+
+  template <class Mask>
+  STRUCTOPS_INLINE static V add_where(Mask own, V sum, V term) {
+    return own ? sum + term : sum;
   }
 
   STRUCTOPS_INLINE static Sums widened(const T* pair) {
@@ -208,7 +263,7 @@ class Run {
   template <class Body>
   STRUCTOPS_INLINE bool with_registers(Body body) const {
     if constexpr (kPermutes && std::is_same_v<T, float>) {
-      if (f_.mixed || f_.pieces > 4 * kW) return false;
+      if (f_.mixed || !holds_table(f_.pieces)) return false;
       if (f_.pieces <= kW) {
         in_registers<1>(body);
       } else if (f_.pieces <= 2 * kW) {
@@ -221,11 +276,6 @@ class Run {
     return false;
   }
 
-  template <int kPart>
-  static constexpr int unzip(int lane) {
-    return 2 * lane + kPart;
-  }
-
   // Reads past the channel's own lines, into lanes that no index picks. See `kTableMargin`.
   template <int R, class Body>
   STRUCTOPS_INLINE void in_registers(Body body) const {
@@ -234,8 +284,8 @@ class Run {
 #pragma GCC unroll 4
     for (int r = 0; r < R; ++r) {
       const auto half = [&](int h) { return load<V>(middle + (h < R ? h : h - 2 * R) * (kW / 2)); };
-      slopes[r] = shuffle<unzip<0>>(half(2 * r), half(2 * r + 1));
-      intercepts[r] = shuffle<unzip<1>>(half(2 * r), half(2 * r + 1));
+      slopes[r] = shuffle<every_other<0>>(half(2 * r), half(2 * r + 1));
+      intercepts[r] = shuffle<every_other<1>>(half(2 * r), half(2 * r + 1));
     }
     body(slopes, intercepts);
   }
