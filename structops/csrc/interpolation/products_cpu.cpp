@@ -30,6 +30,23 @@ struct Pieces {
   int64_t start(int k) const {
     return k + 1 < Count ? (first + k) * Width : std::min((first + k) * Width, columns - Width);
   }
+  STRUCTOPS_INLINE V read(const T* row, int k) const { return load<V>(row + start(k)); }
+  STRUCTOPS_INLINE void write(T* row, int k, V piece) const { store(row + start(k), piece); }
+};
+
+// A whole row in the first lanes of one vector.
+template <class T>
+struct Masked {
+  using V = Vec<T>;
+  static constexpr int kWidth = kLanes<T>, kCount = 1;
+  static constexpr bool kUnrolled = sizeof(T) == 4;
+  static constexpr int64_t first = 0;
+  int64_t columns;
+
+  static bool suits(int64_t columns) { return kMasks && columns < kWidth && 2 * columns > kWidth; }
+  int64_t start(int) const { return 0; }
+  STRUCTOPS_INLINE V read(const T* row, int) const { return load_first(row, columns); }
+  STRUCTOPS_INLINE void write(T* row, int, V piece) const { store_first(row, piece, columns); }
 };
 
 // Up to one and a half vectors of 32 bytes are three half vectors: some CPUs split those anyway.
@@ -40,6 +57,7 @@ bool in_thirds(int64_t columns) {
 
 template <class T>
 int width_for(int64_t columns) {
+  if (Masked<T>::suits(columns)) return kLanes<T>;
   if (in_thirds<T>(columns)) return kLanes<T> / 2;
   return 1 << (ceil_log2(std::min<int64_t>(columns, kLanes<T>) + 1) - 1);
 }
@@ -47,6 +65,9 @@ int width_for(int64_t columns) {
 // Calls body(pieces) until a row is covered, or until it returns false.
 template <class T, int Width = kLanes<T>, class Body>
 bool each_pieces(int64_t columns, const Body& body) {
+  if constexpr (Width == kLanes<T> && kMasks) {
+    if (Masked<T>::suits(columns)) return body(Masked<T>{columns});
+  }
   if constexpr (Width > 1) {
     if (columns < Width) return each_pieces<T, Width / 2>(columns, body);
   }
@@ -119,7 +140,7 @@ struct Block {
 template <class P, class T>
 STRUCTOPS_INLINE void load_pieces(typename P::V (&to)[P::kCount], P pieces, const T* row) {
 #pragma GCC unroll 4
-  for (int k = 0; k < P::kCount; ++k) to[k] = load<typename P::V>(row + pieces.start(k));
+  for (int k = 0; k < P::kCount; ++k) to[k] = pieces.read(row, k);
 }
 
 #define STRUCTOPS_LOOP __attribute__((noinline, flatten))
@@ -136,7 +157,7 @@ STRUCTOPS_LOOP bool gather_block(Block<T, Index> w, P pieces, const T* grid, T* 
         });
     if (!fits) return false;
 #pragma GCC unroll 4
-    for (int k = 0; k < P::kCount; ++k) store(result + pieces.start(k), sums[k]);
+    for (int k = 0; k < P::kCount; ++k) pieces.write(result, k, sums[k]);
   }
   return true;
 }
@@ -233,7 +254,7 @@ void unpad(const T* padded, int copies, int64_t size, int64_t stride, int64_t co
           const T* from = padded + row * stride + (pieces.first + k) * pieces.kWidth;
           V sum = load<V>(from);
           for (int copy = 1; copy < copies; ++copy) sum += load<V>(from + copy * size * stride);
-          store(result + row * columns + pieces.start(k), sum);
+          pieces.write(result + row * columns, k, sum);
         }
       }
       return true;
