@@ -804,6 +804,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                           'structops/runtime/arguments.py'),
                                              'structops.runtime.arguments.check_choice': ( 'runtime/arguments.html#check_choice',
                                                                                            'structops/runtime/arguments.py'),
+                                             'structops.runtime.arguments.check_dense': ( 'runtime/arguments.html#check_dense',
+                                                                                          'structops/runtime/arguments.py'),
                                              'structops.runtime.arguments.check_dtype': ( 'runtime/arguments.html#check_dtype',
                                                                                           'structops/runtime/arguments.py'),
                                              'structops.runtime.arguments.check_features': ( 'runtime/arguments.html#check_features',

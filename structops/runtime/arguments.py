@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['HALF_DTYPES', 'check_type', 'check_integer', 'as_float', 'check_number', 'check_finite', 'check_choice',
-           'check_dtype', 'check_alike', 'check_matrix', 'common_batch', 'shape_error', 'check_features', 'check_shape']
+           'check_dtype', 'check_dense', 'check_alike', 'check_matrix', 'common_batch', 'shape_error', 'check_features',
+           'check_shape']
 
 # %% ../../nbs/runtime/05_arguments.ipynb #7c20e5ae
 import math
@@ -76,13 +77,18 @@ def check_dtype(name: str, dtype: torch.dtype) -> None:
         )
 
 
+def check_dense(name: str, tensor: Tensor) -> None:
+    """Requires a tensor that is neither sparse nor nested."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "a nested one" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} must be a dense tensor, got {kind}")
+
+
 def check_alike(**tensors: Tensor) -> torch.dtype:
     """Requires dense tensors of one supported dtype on one device, and returns the dtype."""
     first = ""
     for name, tensor in tensors.items():
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            kind = "a nested one" if tensor.is_nested else tensor.layout
-            raise TypeError(f"{name} must be a dense tensor, got {kind}")
+        check_dense(name, tensor)
         if not first:
             first, dtype, device = name, tensor.dtype, tensor.device
             check_dtype(name, dtype)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import check_dense
 from .internals import in_transform
 from .precision import check_dtypes
 
@@ -22,9 +23,7 @@ def check_companion(
 ) -> None:
     """Requires a dense tensor of one of these dtypes, on the device of its `owner`."""
     check_dtypes({name: tensor}, dtypes)
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        kind = "a nested one" if tensor.is_nested else tensor.layout
-        raise TypeError(f"{name} must be a dense tensor, got {kind}")
+    check_dense(name, tensor)
     if tensor.device != owner.device:
         where = f"{owner.device}, got {tensor.device}"
         raise ValueError(f"{name} must be on the device of {owner_name}, {where}")
