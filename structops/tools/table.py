@@ -5,29 +5,27 @@
 # %% auto #0
 __all__ = ['OPERATORS', 'MODULES', 'rows_of', 'cases_of']
 
-# %% ../../nbs/tools/04_table.ipynb #eb43f535
-from structops.tools import (
-    affine_rows,
-    butterfly_rows,
-    interpolation_rows,
-    piecewise_rows,
-    recurrent_rows,
-    spectral_rows,
-    transform_rows,
-)
+# %% ../../nbs/tools/04_table.ipynb #b158226a
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+from .. import tools
 from .rows import Case, ModuleRow, Row
 
-_FAMILIES = (
-    butterfly_rows,
-    transform_rows,
-    piecewise_rows,
-    spectral_rows,
-    interpolation_rows,
-    affine_rows,
-    recurrent_rows,
-)
-OPERATORS: list[Row] = [row for family in _FAMILIES for row in family.OPERATORS]
-MODULES: list[ModuleRow] = [row for family in _FAMILIES for row in family.MODULES]
+_FIRST = "butterfly_rows", "transform_rows", "piecewise_rows", "spectral_rows", "interpolation_rows"
+
+
+def _gathered(attribute: str) -> list[Any]:
+    found = sorted(m.name for m in pkgutil.iter_modules(tools.__path__) if m.name.endswith("_rows"))
+    modules = (
+        import_module(f"structops.tools.{name}") for name in dict.fromkeys([*_FIRST, *found])
+    )
+    return [row for module in modules for row in getattr(module, attribute, ())]
+
+
+OPERATORS: list[Row] = _gathered("OPERATORS")
+MODULES: list[ModuleRow] = _gathered("MODULES")
 
 
 def rows_of(family: str | None) -> list[Row]:

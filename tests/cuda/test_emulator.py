@@ -10,6 +10,7 @@ from support import ROWS, sample
 from structops.runtime.cuda import CudaTarget
 from structops.runtime.toolchain import families
 from structops.tools.check import compare
+from structops.tools.table import rows_of
 
 BARRIER = "__syncthreads();"
 ROOT = CudaTarget("butterfly", "emulated").root
@@ -42,7 +43,8 @@ def planted(tmp_path, file, old, new, occurrence=0):
 
 
 def passes(root=None, family="butterfly", file=None, **settings):
-    title, batch, largest = OWN_TRIALS.get(file, (*TRIALS[family], 1024))
+    usual = TRIALS.get(family, (rows_of(family)[0].title, 9))
+    title, batch, largest = OWN_TRIALS.get(file, (*usual, 1024))
     with emulated(family, root, most_blocks=2, **settings):
         return compare(ROWS[title], sample(ROWS[title], batch=(batch,), largest=largest)).share <= 1
 
