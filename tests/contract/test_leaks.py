@@ -44,12 +44,13 @@ def test_the_smallest_leak_would_show():
 @pytest.mark.full
 @each_row_on("cpu")
 def test_ten_thousand_steps_keep_nothing(row):
-    args, bad = sample(row, torch.float32), row.bad_calls(Source())[-1]
+    args, refused = sample(row, torch.float32), row.bad_calls(Source())[-1:]
     grads = differentiate(row.function, args)[1]
 
     def step():
         differentiate(row.function, args, grads)
-        with suppress(bad.error):
-            row.function(*bad.args)
+        for bad in refused:
+            with suppress(bad.error):
+                row.function(*bad.args)
 
     assert growth(step, 10_000) < 8
