@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_agree, kernels_run_by
+from support import assert_agree, kernels_run_by, threads
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
@@ -80,6 +80,11 @@ def test_second_order_differentiates_its_own_gradient(smooth_abs, outer, inner, 
 
 def test_its_kernels_run(smooth_abs):
     assert kernels_run_by(lambda: by_backward(smooth_abs, X)) == ["toy_abs", "toy_abs_vjp"]
+
+
+def test_an_error_in_a_kernels_thread_keeps_its_message(smooth_abs):
+    with threads(2), pytest.raises(RuntimeError, match="a job's own words"):
+        torch.ops.structops_cpu.toy_fail(X)
 
 
 def polar_backward(d_r, d_scaled, x, y, gain, r, scaled, *, needs):

@@ -6,6 +6,9 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <atomic>
+#include <exception>
+
 #include "common/executor.h"
 #include "common/pages.h"
 
@@ -95,12 +98,22 @@ class Device {
   explicit Device(const Tensor&, bool = false) {}
 
   Executor executor() const {
-    return {static_cast<int>(torch::stable::get_num_threads()),
-            [](int64_t jobs, Threads::Body body, const void* context) {
-              torch::stable::parallel_for(0, jobs, 1, [=](int64_t begin, int64_t end) {
-                for (int64_t job = begin; job < end; ++job) body(context, job);
-              });
-            }};
+    return {static_cast<int>(torch::stable::get_num_threads()), &launch};
+  }
+
+ private:
+  // torch would turn a job's exception into an error code, and lose what it says.
+  static void launch(int64_t jobs, Threads::Body body, const void* context) {
+    std::atomic<bool> failed{false};
+    std::exception_ptr first;
+    torch::stable::parallel_for(0, jobs, 1, [&](int64_t begin, int64_t end) {
+      try {
+        for (int64_t job = begin; job < end; ++job) body(context, job);
+      } catch (...) {
+        if (!failed.exchange(true)) first = std::current_exception();
+      }
+    });
+    if (first) std::rethrow_exception(first);
   }
 };
 

@@ -28,5 +28,13 @@ Tensor backward(Tensor grad, Tensor x, int64_t) {
 }
 STRUCTOPS_BIND(backward, "toy_abs_vjp", "(Tensor grad, Tensor x, int needs) -> Tensor");
 
+Tensor fail(Tensor x) {
+  Device(x).executor().run(4, [](int64_t job) {
+    if (job > 0) throw std::runtime_error("a job's own words");
+  });
+  return x;
+}
+STRUCTOPS_BIND(fail, "toy_fail", "(Tensor x) -> Tensor");
+
 }  // namespace
 }  // namespace structops
