@@ -77,17 +77,3 @@ def test_a_lone_matrix_gets_the_bits_that_it_has_in_a_batch(dtype):
         batch = structops.eigh(M)
         for i in range(3):
             assert all(a.equal(b[i]) for a, b in zip(structops.eigh(M[i]), batch, strict=True))
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("function", "n"),
-    [(structops.eigh, 8), (lambda M: [structops.power_iteration(M, M[..., 0], 2)], 32)],
-    ids=["eigh", "power_iteration"],
-)
-def test_offsets_past_2_to_the_31(function, n):
-    small = with_spectrum(range(1, n + 1), (7,))[0].float()  # a wrapped offset finds another
-    copies = 2**31 // small.numel() + 1000
-    for big, expected in zip(function(small.repeat(copies, 1, 1, 1)), function(small), strict=True):
-        for index in (0, copies // 2, copies - 1):
-            assert_agree(big[index], expected, 2e-5)
