@@ -75,7 +75,7 @@ class Transform {
   // Serves `bits` bits, from `first` on.
   template <Kind K, int Bits = kPassBits>
   void pass(int bits, int first, const T* from, T* to, int64_t count) const {
-    if constexpr (Bits > (K == kLater)) {
+    if constexpr (Bits > (K == kLater ? 1 : 0)) {
       if (bits < Bits) return pass<K, Bits - 1>(bits, first, from, to, count);
     }
     constexpr int kHeld = 1 << Bits;

@@ -47,9 +47,11 @@ struct Jacobi {
   template <class N>
   STRUCTOPS_TEAM static Turn<N> annihilate(N& pp, N& pq, N& qq) {
     const N gap = qq - pp, twice = pq + pq, rise = gap < 0 ? -twice : twice;
-    const N square = gap * gap + twice * twice, radius = root(square);
+    // Each sum here has one bare product. With two, a compiler may fuse either, and lone.h would
+    // not round alike.
+    const N square = gap * gap + magnitude(twice * twice), radius = root(square);
     const N run = magnitude(gap) + radius;
-    const N length = root(radius * (2 * magnitude(gap)) + 2 * square);  // of (run, rise)
+    const N length = root(2 * (radius * magnitude(gap) + square));  // of (run, rise)
     const auto turns = matters(pp, pq, qq);  // asked last, so that the roots need not wait for it
     const N shift = turns ? rise / run * pq : N{}, first = pp - shift, second = qq + shift;
     pp = second, qq = first, pq = turns ? N{} : pq;
