@@ -124,7 +124,9 @@ STRUCTOPS_INLINE Vec<T> splat(T value, std::index_sequence<Lane...>) {
 template <int Count, class T>
 STRUCTOPS_INLINE Vec<T> load_repeated(const T* from) {
   constexpr int kBytes = Count * sizeof(T);
-  if constexpr (kBytes <= 8) {
+  if constexpr (Count == kLanes<T>) {
+    return load<Vec<T>>(from);  // GCC would copy it in halves, and the load would stall on those
+  } else if constexpr (kBytes <= 8) {
     using Word = std::conditional_t<kBytes == 4, float, double>;
     return Vec<T>(splat(load<Word>(from), std::make_index_sequence<kLanes<Word>>{}));
 #if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
