@@ -64,7 +64,6 @@ guides: $(READY)
 # Measures the figures that the docs show.
 bench: $(READY)
 	$(BIN)/structops bench --device cpu --threads 2 --json nbs/benchmarks.json
-	$(BIN)/structops bench --device cpu --threads 2 --quick --json nbs/roofline.json
 	$(BIN)/structops sweep --device cpu --points 18 --json nbs/sweep.json
 	$(BIN)/python scripts/render_pages.py --readme
 
