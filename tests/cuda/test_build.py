@@ -51,6 +51,7 @@ def home(gpus, tmp_path, monkeypatch):
     for module in (cli, doctor):
         monkeypatch.setattr(module, "families", lambda: ["toy"])
     monkeypatch.setattr(loader, "_failures", {})
+    monkeypatch.setattr(torch.ops, "loaded_libraries", set())
     monkeypatch.setattr(loader, "_warned", set())
     return home
 
