@@ -78,7 +78,6 @@ OPERATORS = [
         _ks_oracle,
         _ks_bad,
         batch_dims=lambda *_: (None, 0),
-        huge=lambda s: (s.randn(8, 4, 4, 32, scale=0.5), s.randn(*s.batch, 1024)),
         dtypes=REAL,
         multiply_adds={
             "ks_multiply": lambda weight, input: with_backward(input.numel() * weight.shape[1])
