@@ -34,9 +34,9 @@ def from_tuple(outputs: Sequence[Any]) -> Any:
 def autocast_device(args: Sequence[Any]) -> str | None:
     """The device type of these arguments, if autocast is on for it."""
     kind = next(arg for arg in args if isinstance(arg, Tensor)).device.type
-    return (
-        kind if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) else None
-    )
+    # The compiler of torch 2.11 cannot trace the second question.
+    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return kind if available and torch.is_autocast_enabled(kind) else None
 
 
 def without_autocast(args: Sequence[Any]) -> AbstractContextManager[Any]:

@@ -160,7 +160,9 @@ def eigh(matrix: Tensor, *, grad: str = "exact", num_terms: int = 20) -> Eigenpa
     dtype = result_dtype(matrix=matrix)
     check_choice("grad", grad, ("exact", "series"))
     num_terms = check_integer("num_terms", num_terms, least=1)
-    values, V = decomposition(widened(matrix), num_terms * (grad == "series"), slack_of(matrix))
+    values, V = decomposition(
+        widened(matrix), num_terms if grad == "series" else 0, slack_of(matrix)
+    )
     return Eigenpairs(rounded(values, dtype), rounded(V, dtype))
 
 
