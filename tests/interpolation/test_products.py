@@ -129,6 +129,19 @@ def test_every_number_of_columns(dtype):
 
 
 @pytest.mark.fuzz
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("columns", [9, 11, 12])
+def test_taps_on_neighbouring_nodes(columns, dtype):
+    for row, (first, *rest) in arguments(131, 9, 13, columns, dtype=torch.float32):
+        indices = ((first[:, :1] + torch.arange(9)) % 13).to(dtype)
+        assert compare(row, (indices, *rest), dense=True).share <= 1
+        for start in (-1, 10, torch.iinfo(dtype).max):  # a run that leaves the grid, or wraps
+            indices[-1, :4] = start + torch.arange(4, dtype=dtype)
+            with pytest.raises(IndexError, match=r"^indices .* below 13"):
+                row.function(indices, *rest)
+
+
+@pytest.mark.fuzz
 @pytest.mark.parametrize(("batch", "size"), [((), 7), ((2,), 7), ((7,), 7), ((), 20_000)], ids=str)
 def test_threads_share_out_rows_or_matrices(batch, size):
     for row, args in arguments(9001, 4, size, 11, batch=batch):

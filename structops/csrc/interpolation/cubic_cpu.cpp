@@ -1,6 +1,5 @@
 // Cubic weights and their statistics. A point's four taps along the last axis are neighbours in
 // every array, so they are the lanes.
-#include <atomic>
 #include <stdexcept>
 
 #include "common/scratch.h"
@@ -15,15 +14,25 @@ template <int D, class T, class Body>
 void each_point(const Points<T>& job, Threads threads, const Body& body) {
   const Axes<D> shared(job);
   if (!shared.are_even(job, 0, 1)) throw std::runtime_error("structops kernel needs even grids");
-  std::atomic<bool> fits{true};
   threads.split(job.count, [&](int worker, int64_t begin, int64_t end) __attribute__((flatten)) {
     const Axes<D> axes = shared;
     for (int64_t i = begin; i < end; ++i) {
-      if (!axes.hold(job.points + i * D)) return void(fits = false);
+      if (!axes.hold(job.points + i * D))
+        throw std::runtime_error("structops kernel needs points within the grid");
       body(axes, worker, i);
     }
   });
-  if (!fits) throw std::runtime_error("structops kernel needs points within the grid");
+}
+
+template <class T, int D>
+STRUCTOPS_INLINE void write_point(const Axes<D>& axes, const T* point, int64_t* indices,
+                                  T* values) {
+  const Stencil<T, D> stencil(axes, point);
+#pragma GCC unroll 4
+  for (int line = 0; line < stencil.kLines; ++line) {
+    store(indices + 4 * line, stencil.first_index(axes, line) + Four<int64_t>{0, 1, 2, 3});
+    store(values + 4 * line, stencil.values(line));
+  }
 }
 
 // A line of taps adds its products with another line to four rows of the band, each time to four
@@ -31,13 +40,11 @@ void each_point(const Points<T>& job, Threads threads, const Body& body) {
 template <int D>
 STRUCTOPS_INLINE void add_point(const Axes<D>& axes, const Stencil<double, D>& stencil, double y,
                                 double* sums) {
-  using Four = Vec<double, 4>;
   constexpr int kBand = kPower<7, D>, kLines = Stencil<double, D>::kLines;
-  Four lines[kLines];
+  Four<double> lines[kLines];
   int places[kLines];  // within a row of the band, up to a shift
   for (int line = 0; line < kLines; ++line) {
-    const double* last = stencil.taps[D - 1].weights;
-    lines[line] = stencil.factor(line) * Four{last[0], last[1], last[2], last[3]};
+    lines[line] = stencil.values(line);
     places[line] = 0;
     for (int a = 0; a + 1 < D; ++a) places[line] = (places[line] + stencil.digit(line, a)) * 7;
   }
@@ -51,7 +58,7 @@ STRUCTOPS_INLINE void add_point(const Axes<D>& axes, const Stencil<double, D>& s
 #pragma GCC unroll 4
       for (int other = 0; other < kLines; ++other) {
         double* entries = row + kBand / 2 + places[other] - places[line] - k;
-        store(entries, load<Four>(entries) + weight * lines[other]);
+        store(entries, load<Four<double>>(entries) + weight * lines[other]);
       }
     }
   }
@@ -63,15 +70,10 @@ template <class T>
 void Cubic<T>::weights(const Points<T>& job, int64_t* indices, T* values, Threads threads) {
   with_axes<kMostAxes>(job.axes, [&](auto d) {
     constexpr int D = d, kTaps = kPower<4, D>;
-    each_point<D>(job, threads.for_work(job.count * (10.0 + kTaps)),
-                  [=](auto& axes, int, int64_t i) {
-                    const Stencil<T, D> stencil(axes, job.points + i * D);
-#pragma GCC unroll 4
-                    for (int line = 0; line < stencil.kLines; ++line) {
-                      stencil.write(axes, line, indices + i * kTaps + 4 * line,
-                                    values + i * kTaps + 4 * line);
-                    }
-                  });
+    const auto write = [=, points = job.points](auto& axes, int, int64_t i) {
+      write_point(axes, points + i * D, indices + i * kTaps, values + i * kTaps);
+    };
+    each_point<D>(job, threads.for_work(job.count * (10.0 + kTaps)), write);
   });
 }
 

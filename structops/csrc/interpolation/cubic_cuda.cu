@@ -34,7 +34,12 @@ struct Weights {
     constexpr int kLines = Stencil<T, D>::kLines;
     const Axes<D> axes = checked_axes<D>(job, thread, threads);
     const Stencil<T, D> stencil(axes, checked_point(job, axes, thread / kLines));
-    stencil.write(axes, thread % kLines, indices + 4 * thread, values + 4 * thread);
+    const int64_t first = stencil.first_index(axes, thread % kLines);
+    const Four<T> line = stencil.values(thread % kLines);
+    STRUCTOPS_UNROLL
+    for (int k = 0; k < 4; ++k) indices[4 * thread + k] = first + k;
+    STRUCTOPS_UNROLL
+    for (int k = 0; k < 4; ++k) values[4 * thread + k] = line[k];
   }
 };
 

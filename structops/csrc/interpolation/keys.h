@@ -5,6 +5,10 @@
 #include "common/grid.h"
 #include "interpolation/kernels.h"
 
+#ifndef STRUCTOPS_CUDA
+#include "common/vec.h"
+#endif
+
 namespace structops::interpolation {
 
 template <int Base, int Exponent>
@@ -12,11 +16,29 @@ constexpr int kPower = Base * kPower<Base, Exponent - 1>;
 template <int Base>
 constexpr int kPower<Base, 0> = 1;
 
+// A number for each of four taps. On a CPU they are one vector.
+#ifdef STRUCTOPS_CUDA
+template <class R>
+struct Four {
+  R x[4];
+
+  STRUCTOPS_TEAM R operator[](int k) const { return x[k]; }
+  STRUCTOPS_TEAM R& operator[](int k) { return x[k]; }
+  STRUCTOPS_TEAM Four operator*(R b) const { return {x[0] * b, x[1] * b, x[2] * b, x[3] * b}; }
+  STRUCTOPS_TEAM Four operator+(Four b) const {
+    return {x[0] + b[0], x[1] + b[1], x[2] + b[2], x[3] + b[3]};
+  }
+};
+#else
+template <class R>
+using Four = Vec<R, 4>;
+#endif
+
 // The four nodes of an axis that a point has, from `start` on.
 template <class R>
 struct Taps {
   int64_t start;
-  R weights[4];
+  Four<R> weights;
 };
 
 struct Axis {
@@ -29,17 +51,12 @@ struct Axis {
     const double position = (x - low) * inverse;
     const int64_t floor = position, cell = floor < size - 2 ? floor : size - 2;
     const R u = position - cell, scale = inverse;
-    constexpr R kCubic[4] = {-0.5, 1.5, -1.5, 0.5}, kSquare[4] = {1, -2.5, 2, -0.5};
-    constexpr R kLinear[4] = {-0.5, 0, 0.5, 0};
-    R w[4];
-    STRUCTOPS_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      w[k] = Derivative ? ((3 * kCubic[k] * u + 2 * kSquare[k]) * u + kLinear[k]) * scale
-                        : ((kCubic[k] * u + kSquare[k]) * u + kLinear[k]) * u + R(k == 1);
-    }
-    if (cell == 0) return {0, {w[1] + 3 * w[0], w[2] - 3 * w[0], w[3] + w[0], 0}};
-    if (cell == size - 2) return {cell - 2, {0, w[0] + w[3], w[1] - 3 * w[3], w[2] + 3 * w[3]}};
-    return {cell - 1, {w[0], w[1], w[2], w[3]}};
+    const Four<R> cubic{-0.5, 1.5, -1.5, 0.5}, square{1, -2.5, 2, -0.5}, linear{-0.5, 0, 0.5, 0};
+    const Four<R> w = Derivative ? ((cubic * (3 * u) + square * R(2)) * u + linear) * scale
+                                 : ((cubic * u + square) * u + linear) * u + Four<R>{0, 1, 0, 0};
+    if (cell > 0 && cell < size - 2) return {cell - 1, w};
+    if (cell == 0) return {0, Four<R>{w[1] + 3 * w[0], w[2] - 3 * w[0], w[3] + w[0], 0}};
+    return {cell - 2, Four<R>{0, w[0] + w[3], w[1] - 3 * w[3], w[2] + 3 * w[3]}};
   }
 
   STRUCTOPS_TEAM bool holds(double x) const { return low <= x && x <= high; }
@@ -107,7 +124,7 @@ struct Stencil {
 
   // By choices, as an index that varies would move a GPU's registers to memory.
   STRUCTOPS_TEAM R weight(int a, int k) const {
-    const R* w = taps[a].weights;
+    const Four<R> w = taps[a].weights;
     return k & 2 ? (k & 1 ? w[3] : w[2]) : (k & 1 ? w[1] : w[0]);
   }
 
@@ -128,14 +145,7 @@ struct Stencil {
     return index + taps[D - 1].start;
   }
 
-  STRUCTOPS_TEAM void write(const Axes<D>& axes, int line, int64_t* indices, R* values) const {
-    const R outer = factor(line);
-    const int64_t first = first_index(axes, line);
-    STRUCTOPS_UNROLL
-    for (int k = 0; k < 4; ++k) indices[k] = first + k;
-    STRUCTOPS_UNROLL
-    for (int k = 0; k < 4; ++k) values[k] = outer * taps[D - 1].weights[k];
-  }
+  STRUCTOPS_TEAM Four<R> values(int line) const { return taps[D - 1].weights * factor(line); }
 };
 
 template <class T, int D>
@@ -152,7 +162,7 @@ STRUCTOPS_TEAM void point_gradient(const Axes<D>& axes, const T* point, const T*
       STRUCTOPS_UNROLL
       for (int k = 0; k < 4; ++k) sums[k] += outer * d_values[4 * line + k];
     }
-    const T* last = stencil.taps[D - 1].weights;
+    const Four<T> last = stencil.taps[D - 1].weights;
     d_point[a] = sums[0] * last[0] + sums[1] * last[1] + sums[2] * last[2] + sums[3] * last[3];
   }
 }
