@@ -28,11 +28,15 @@ def rank_one(blocks: Tensor, steps: int = 8) -> tuple[Tensor, Tensor, Tensor]:
     largest = blocks.abs().amax((-2, -1), keepdim=True)
     blocks = over(blocks, largest)  # so that no square overflows or vanishes
     v = blocks.take_along_dim(norm(blocks, -1).argmax(-2, keepdim=True), -2)
+    size = norm(v, -1)
     for _ in range(steps):
-        u = blocks @ v.mH
+        u = (v.conj() @ blocks.mT).mT
         u = over(u, norm(u, -2))
         v = u.mH @ blocks
-    return u, largest * norm(v, -1), over(v, norm(v, -1))
+        before, size = size, norm(v, -1)
+        if (size <= before * (1 + 16 * torch.finfo(size.dtype).eps)).all():
+            break
+    return u, largest * size, over(v, size)
 
 # %% ../../nbs/butterfly/14_from_dense.ipynb #4ea183c2
 def split(M: Tensor) -> list[Tensor]:
@@ -43,7 +47,9 @@ def split(M: Tensor) -> list[Tensor]:
     bits = m.bit_length() - 1
     low, high = 2 ** (bits // 2), 2 ** (bits - bits // 2)
     blocks = M.reshape(above, below, high, low, high, low).permute(0, 1, 3, 4, 2, 5)
-    u, size, v = rank_one(blocks.contiguous())  # for each (above, below, i, J)
+    # For each (above, below, i, J). A few i at a time, so that their blocks stay in the cache.
+    fits = [rank_one(some.contiguous()) for some in blocks.split(-(-low * 2**20 // M.numel()), 2)]
+    u, size, v = (torch.cat(parts, 2) for parts in zip(*fits, strict=True))
     share = (bits // 2) / bits
     L = (v * size**share).squeeze(-2).permute(0, 3, 1, 2, 4).reshape(-1, below, low, low)
     U = (u * size ** (1 - share)).squeeze(-1).permute(0, 2, 1, 4, 3).reshape(above, -1, high, high)

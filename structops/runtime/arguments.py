@@ -107,7 +107,8 @@ def check_matrix(name: str, matrix: Any) -> None:
     check_alike(**{name: matrix})
     if matrix.dim() != 2 or matrix.numel() == 0:
         raise shape_error(name, "(rows ≥ 1, columns ≥ 1)", matrix)
-    if matrix.is_meta or not matrix.detach().isfinite().all():
+    # A finite sum settles it, in one pass.
+    if matrix.is_meta or not (matrix.detach().sum().isfinite() or matrix.isfinite().all()):
         got = "a meta tensor" if matrix.is_meta else "NaN or infinity"
         raise ValueError(f"{name} must have finite values, got {got}")
 
