@@ -45,8 +45,9 @@ def nce_loss(
     of the binary cross-entropy of the logit z − ln k. `reduction` is "mean", "sum" or "none".
     """
     z, dtype = _corrected(scores, log_noise, reduction)
-    logits = z - (check_finite("log_norm", log_norm) + math.log(z.shape[-1] - 1))
-    losses = -F.logsigmoid(logits[..., 0]) - F.logsigmoid(-logits[..., 1:]).sum(-1)
+    shift = check_finite("log_norm", log_norm) + math.log(z.shape[-1] - 1)
+    signs = F.pad(z.new_ones(1), (0, z.shape[-1] - 1), value=-1)  # slices would cost three passes
+    losses = -F.logsigmoid(torch.addcmul(-shift * signs, z, signs)).sum(-1)
     return _reduced(losses, reduction, dtype)
 
 

@@ -56,7 +56,8 @@ def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> 
     tensors |= _broadcast(tensors, widths, G)
     x, h, *c = [tensors.pop(name) for name in ["input", *state]]
     output, new_c = run_layer(Layer(x[None], h, c=c[0] if c else None, **tensors))
-    new_h = output.squeeze(0).to(dtype, copy=True)
+    new_h = output.squeeze(0)
+    new_h = new_h.clone() if new_h.dtype is dtype else new_h.to(dtype)  # a tensor of its own
     return (new_h, handed_over(new_c, dtype)) if c else new_h
 
 # %% ../../nbs/recurrent/04_cells.ipynb #9fdcbfa0

@@ -75,7 +75,9 @@ def run_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, Tensor]:
 
 def handed_over(result: Tensor, dtype: torch.dtype) -> Tensor:
     """A result in `dtype` that may be changed in place: the backward reads the original."""
-    return result.to(dtype, copy=result.requires_grad or in_jit_trace())
+    if result.dtype is not dtype:
+        return result.to(dtype)
+    return result.clone() if result.requires_grad or in_jit_trace() else result
 
 
 def recurrent_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@
 
 #include "common/executor.h"
 #include "common/pages.h"
+#include "common/rows.h"
 
 namespace structops {
 
@@ -25,7 +26,7 @@ constexpr bool kReadsAnyBatch = false;
 inline int32_t device_type() { return aoti_torch_device_type_cuda(); }
 inline int32_t device_index(const Tensor& tensor) { return tensor.get_device_index(); }
 inline bool on_this_device_type(const Tensor& tensor) { return tensor.is_cuda(); }
-inline void prepare_memory(const Tensor&) {}
+inline void prepare_memory(const Tensor&, double) {}
 
 #else
 
@@ -36,7 +37,8 @@ inline int32_t device_type() { return aoti_torch_device_type_cpu(); }
 inline int32_t device_index(const Tensor&) { return 0; }
 inline bool on_this_device_type(const Tensor& tensor) { return tensor.is_cpu(); }
 
-inline void prepare_memory(const Tensor& fresh) {
+inline void prepare_memory(const Tensor& fresh, double elements) {
+  if (elements * bytes_of(Dtype::kComplex128) < kLeastHugeBytes) return;  // without asking torch
   prefer_huge_pages(fresh.mutable_data_ptr(), fresh.numel() * fresh.element_size());
 }
 
@@ -46,14 +48,14 @@ inline void prepare_memory(const Tensor& fresh) {
 // the Python side knows one by these words.
 inline Tensor allocate(int64_t dims, const int64_t* sizes, const int64_t* strides, int32_t dtype,
                        int32_t index) {
+  double elements = 1;
+  for (int64_t dim = 0; dim < dims; ++dim) elements *= sizes[dim];
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(dims, sizes, strides, dtype, device_type(), index, &handle)) {
-    double elements = 1;
-    for (int64_t dim = 0; dim < dims; ++dim) elements *= sizes[dim];
     STD_TORCH_CHECK(false, "structops cannot allocate ", elements, " elements");
   }
   Tensor fresh(handle);
-  prepare_memory(fresh);
+  prepare_memory(fresh, elements);
   return fresh;
 }
 

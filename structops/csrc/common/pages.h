@@ -14,11 +14,13 @@
 
 namespace structops {
 
+constexpr size_t kLeastHugeBytes = 4 << 20;
+
 // Only pages that lie wholly within the block are asked for. A refusal changes nothing.
 inline void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kPage = 2 << 20;
-  if (bytes < 2 * kPage) return;
+  if (bytes < kLeastHugeBytes) return;
   const uintptr_t start = reinterpret_cast<uintptr_t>(block);
   const uintptr_t begin = (start + kPage - 1) / kPage * kPage,
                   end = (start + bytes) / kPage * kPage;

@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kRunBytes = 4096;
 
 template <class P>
-struct Plain {
+struct Full {
   static constexpr int64_t bytes = sizeof(typename P::Scalar) * P::parts;
   STRUCTOPS_INLINE static P read(const char* from) { return load_numbers<P>(from); }
   STRUCTOPS_INLINE static void write(char* to, P value) { store_numbers(to, value); }
@@ -123,7 +123,7 @@ void copy(const Rows& rows, const Window& window, P* tile) {
     if (rows.dtype == Dtype::kFloat16) return Copy<P, Narrow<Float16>>::run(rows, window, tile);
     if (rows.dtype == Dtype::kBFloat16) return Copy<P, Narrow<BFloat16>>::run(rows, window, tile);
   }
-  Copy<P, Plain<Value>>::run(rows, window, tile);
+  Copy<P, Full<Value>>::run(rows, window, tile);
 }
 
 template <class T>

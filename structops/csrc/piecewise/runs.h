@@ -30,8 +30,8 @@ struct Functions {
 // are one and the same if `stride` is zero.
 struct Histograms {
   static constexpr int kCopies = 4;
-  static constexpr int kMargin =
-      12;  // bins after each, which also keep it off the others' cache sets
+  // Bins after each, which also keep it off the others' cache sets.
+  static constexpr int kMargin = 12;
   Bin<double>* bins;
   int64_t stride;
 };
