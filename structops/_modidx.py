@@ -907,6 +907,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                             'structops/runtime/internals.py'),
                                              'structops.runtime.internals.bare_kernel': ( 'runtime/internals.html#bare_kernel',
                                                                                           'structops/runtime/internals.py'),
+                                             'structops.runtime.internals.in_export': ( 'runtime/internals.html#in_export',
+                                                                                        'structops/runtime/internals.py'),
                                              'structops.runtime.internals.in_forward_mode': ( 'runtime/internals.html#in_forward_mode',
                                                                                               'structops/runtime/internals.py'),
                                              'structops.runtime.internals.in_jit_trace': ( 'runtime/internals.html#in_jit_trace',

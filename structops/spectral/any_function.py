@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..runtime.arguments import shape_error
-from ..runtime.internals import in_forward_mode, in_transform
+from ..runtime.internals import in_export, in_forward_mode, in_transform
 from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
@@ -30,7 +30,7 @@ def derivative(f: Elementwise, x: Tensor) -> Tensor:
     """f′(x), itself differentiable."""
     ones = torch.ones_like(x)
     if in_transform() or torch.compiler.is_compiling():
-        if torch.compiler.is_exporting():  # which cannot trace a backward
+        if in_export():  # which cannot trace a backward
             found: Tensor = torch.func.jvp(f, (x,), (ones,))[1]
         else:
             found = torch.func.vjp(f, x)[1](ones)[0]
@@ -90,7 +90,7 @@ def _checked(fn: Elementwise) -> Elementwise:
 
 def _may_be_differentiated(values: Tensor) -> bool:
     if torch.compiler.is_compiling():  # an exported program may be run in any mode
-        return torch.is_grad_enabled() or torch.compiler.is_exporting()
+        return torch.is_grad_enabled() or in_export()
     return values.requires_grad or in_transform() or in_forward_mode()
 
 # %% ../../nbs/spectral/05_any_function.ipynb #c5bfc0f6

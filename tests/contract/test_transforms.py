@@ -125,7 +125,10 @@ print("agree")
 
 
 @each_row
-def test_export(row):
+def test_export(row, request):
+    if row.title == "matrix_function" and torch.__version__ < "2.12":
+        reason = "this torch cannot export torch.func.jvp"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     args = sample(row, batch=(5,))
     function, tensors = of_tensors(row.function, args, integers=True)
 
