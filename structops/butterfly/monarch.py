@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from .kronecker_sparse import ks_multiply
 from ..runtime.arguments import check_features, check_integer, check_matrix, check_type
+from ..runtime.internals import is_view, nothing_intercepts
 from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.precision import widened
 
@@ -69,7 +70,12 @@ class Monarch(KeepsComplex):
         y = ks_multiply(self.weight2, ks_multiply(self.weight1, input))
         if y.shape[-1] != self.out_features:
             y = y[..., : self.out_features]
-        return y.contiguous() if self.bias is None else y + self.bias.to(y.dtype)
+        if self.bias is None:
+            return y.contiguous()
+        bias = self.bias.to(y.dtype)
+        # Adding in place spares a second result, but transforms and checkpoints may refuse it.
+        plain = not torch.compiler.is_compiling() and nothing_intercepts((y, bias))
+        return y.add_(bias) if plain and not is_view(y) else y + bias
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix, without the bias. It is differentiable."""

@@ -142,10 +142,9 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
         if not self.grid_is_dynamic:
             check_inside("inputs", x, self.grid)
             return [Axis(grid) for grid in self.grid]
-        if not x.isfinite().all():
-            check_inside(
-                "inputs", x, [x.new_tensor([-1, 1]) * torch.finfo(x.dtype).max] * self.num_dims
-            )
+        if len(bad := (~x.isfinite()).nonzero()):
+            point, a = bad[0].tolist()
+            raise ValueError(f"inputs must be finite on axis {a}, got {x[point, a].item()}")
         if len(parts[-1]) and (self.training or not self.has_initialized_grid):
             # An untrained ExactGP shows which are its training inputs by putting them in x2.
             self._follow(x if self.training else parts[-1])

@@ -18,6 +18,7 @@ from structops.runtime.precision import (
     REAL_DTYPES,
     after_autocast,
     check_dtypes,
+    precise,
     rounded,
     widened,
 )
@@ -27,9 +28,8 @@ from ..runtime.rules import Gradients, Spec
 # %% ../../nbs/interpolation/02_cubic.ipynb #575b9fc3
 def axis_weights(x: Tensor, nodes: Tensor, slope: bool = False) -> tuple[Tensor, Tensor]:
     """For coordinates (...), their four nodes on one axis and the weights, or their `slope`."""
-    wide, last = x.dtype if x.device.type == "mps" else torch.float64, nodes.shape[0] - 1
-    low, high = nodes[0].to(wide), nodes[-1].to(wide)
-    position = (x.to(wide) - low) * (last / (high - low))
+    low, high, last = precise(nodes[0]), precise(nodes[-1]), nodes.shape[0] - 1
+    position = (precise(x) - low) * (last / (high - low))
     cell = position.detach().floor().clamp(max=last - 1)[..., None]
     u = (position[..., None] - cell).to(x.dtype)
     if slope:
@@ -81,7 +81,7 @@ def stencil_backward(
 # %% ../../nbs/interpolation/02_cubic.ipynb #6e609fc9
 def uneven(axis: Tensor, eps: float) -> Tensor:
     """Which nodes of an axis are out of place."""
-    axis = axis if axis.device.type == "mps" else axis.double()
+    axis = precise(axis)
     spacing = (axis[-1] - axis[0]) / (axis.shape[0] - 1)
     error = axis - axis[0] - spacing * torch.arange(axis.shape[0], device=axis.device)
     allowed = 1e-3 * spacing + 4 * eps * torch.maximum(-axis[0], axis[-1])

@@ -8,14 +8,13 @@ __all__ = ['Init', 'INITS', 'starting_slopes', 'LearnedNonlin']
 # %% ../../nbs/piecewise/03_layer.ipynb #657119f4
 import math
 from collections.abc import Callable, Iterable
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .nonlin import MOST_PIECES, learned_nonlin, nonlin
-from ..runtime.arguments import check_integer, check_type
+from ..runtime.arguments import as_float, check_integer, check_type
 from ..runtime.modules import real_dtype
 
 if TYPE_CHECKING:
@@ -79,9 +78,7 @@ def check_pieces(num_pieces: int, spacing: float) -> tuple[int, float]:
     num_pieces = check_integer("num_pieces", num_pieces, least=2)
     if num_pieces % 2 or num_pieces > MOST_PIECES:
         raise ValueError(f"num_pieces must be even and at most 2^24, got {num_pieces}")
-    if isinstance(spacing, bool) or not isinstance(spacing, (int, float, Real)):
-        raise TypeError(f"spacing must be a number, got {type(spacing).__name__}")
-    if not 0 < spacing < math.inf:
+    if not 0 < as_float("spacing", spacing) < math.inf:
         raise ValueError(f"spacing must be positive and finite, got {spacing}")
     return num_pieces, float(spacing)
 

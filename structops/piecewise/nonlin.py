@@ -12,17 +12,14 @@ from torch.nn.functional import pad
 
 from ..runtime.arguments import HALF_DTYPES, check_alike, check_integer, shape_error
 from ..runtime.internals import unviewed
+from ..runtime.precision import precise
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 
 # %% ../../nbs/piecewise/01_nonlin.ipynb #0e1a95d5
-def _precise(tensor: Tensor) -> Tensor:
-    return tensor if tensor.device.type == "mps" else tensor.double()  # MPS has no float64
-
-
 def lines(params: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The spacings L (C, 1), and each piece's slope d and intercept b, (C, N)."""
-    L, d = _precise(params[:, :1]).exp(), _precise(params[:, 1:])
+    L, d = precise(params[:, :1]).exp(), precise(params[:, 1:])
     K = d.shape[1] // 2
     knots = torch.arange(1, K, device=d.device)
 
@@ -67,7 +64,7 @@ def nonlin_backward(
         return d_x, None
 
     def histogram(terms: Tensor) -> Tensor:
-        bins = d.new_zeros(d.numel()).index_add(0, index.reshape(-1), _precise(terms).reshape(-1))
+        bins = d.new_zeros(d.numel()).index_add(0, index.reshape(-1), precise(terms).reshape(-1))
         return bins.reshape(d.shape)
 
     def inwards(H: Tensor) -> Tensor:

@@ -115,3 +115,11 @@ def test_bad_matrices(kind):
     for matrix in (ones.long(), ones.numpy(), ones.to_sparse()):
         with pytest.raises(TypeError, match=r"^matrix must .* got "):
             kind.from_dense(matrix)
+
+
+def test_a_monarch_can_be_mapped_over_its_bias_alone():
+    layer, x, biases = Monarch(8, 12), torch.randn(5, 8), torch.randn(3, 12)
+    found = torch.func.vmap(lambda bias: torch.func.functional_call(layer, {"bias": bias}, x))(
+        biases
+    )
+    torch.testing.assert_close(found, x @ layer.to_dense().T + biases[:, None])

@@ -191,6 +191,12 @@ def test_gpytorch_is_needed_for_gp_alone():
     assert "structops.gp needs GPyTorch" in python("-c", code, status=1).stderr
 
 
+def test_a_gpytorch_that_does_not_fit_torch_is_named(tmp_path):
+    (tmp_path / "gpytorch.py").write_text("import torch\ntorch.jit.gone")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import structops.gp"
+    assert "needs a GPyTorch that works with this torch" in python("-c", code, status=1).stderr
+
+
 @needs_gpu
 @pytest.mark.parametrize("max_direct", [0, 3000])
 def test_on_a_gpu(max_direct):
