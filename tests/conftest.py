@@ -28,7 +28,7 @@ if find_spec("hypothesis"):
 def pytest_collection_modifyitems(items):
     """The derivation under the emulator would only repeat the derivation on the CPU."""
     for item in items:
-        if "emulated" in item.name and item.get_closest_marker("full_if_emulated"):
+        if "emulated" in item.name and item.get_closest_marker("full_on_emulator"):
             item.add_marker(pytest.mark.full)
 
     def repeats(item):

@@ -36,7 +36,7 @@ def test_every_width_and_remainder(dtype, n):
 @pytest.mark.fuzz
 @pytest.mark.parametrize("k", [3, 40], ids=["kernel", "torch"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_everything_broadcasts(k, dtype, device):
     randn, batches = Source(dtype, device=device).randn, [(), (3,), (2, 1), (2, 3)]
     scales = {"beta": 2, "alpha": 0.5 - 1j if dtype.is_complex else -0.5}

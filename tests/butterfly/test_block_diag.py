@@ -10,7 +10,7 @@ from structops.nn import Block2x2DiagProduct
 @each_row_on(*EVERYWHERE, rows=[ROWS["butterfly_multiply_intermediate"]])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("complex", [True, False])
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_fused_equals_factor_by_factor_at_4096(complex, dtype, tolerance, row, each_backend):
     torch.manual_seed(0)
     options = {"dtype": dtype, "device": row.device}

@@ -55,7 +55,7 @@ def test_every_size_in_both_directions(log_n, batch, device):
 @pytest.mark.fuzz
 @pytest.mark.parametrize("dtype", REAL + COMPLEX, ids=str)
 @pytest.mark.parametrize(("log_n", "batch"), [(1, 1031), (5, 67), (9, 11), (13, 1)])
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_every_dtype_with_stacks_blocks_and_padding(log_n, batch, dtype, device):
     source, many = Source(dtype, (batch,), device=device), 3 if log_n < 13 else 1
     check(UNTIED, untied(source, log_n, nblocks=max(2, many), nstack=many, cut=1))

@@ -19,7 +19,7 @@ def test_every_length(dtype, device):
         assert compare(ROW, (x, 2 ** (-log_n / 2))).share <= 1, log_n
 
 
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_three_passes(device):
     x = Source(torch.bfloat16, device=device).randn(2**20)
     assert compare(ROW, (x, 2.0**-10)).share <= 1

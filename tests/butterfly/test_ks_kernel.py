@@ -23,7 +23,7 @@ def draw(batch, a, b, c, d, **options):
 
 
 @pytest.mark.fuzz
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("kind", PATTERNS)
 def test_patterns(kind, dtype, device):

@@ -28,7 +28,7 @@ def many_blocks(row, dtype=torch.float64, **options):
 
 @each_row_in(torch.float32, torch.complex128, on=["emulated", "cuda"])
 @pytest.mark.parametrize(("batch", "largest"), [(21, 1024), (1501, 2)])
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_deterministic_mode_repeats_its_bits(row, dtype, batch, largest):
     args = sample(row, dtype, batch=(batch,), largest=largest)
     with deterministic():

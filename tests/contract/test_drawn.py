@@ -14,7 +14,7 @@ st = pytest.importorskip("hypothesis.strategies")
 @each_row
 @pytest.mark.fuzz
 @given(data=st.data())
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_drawn_shapes_strides_and_dtypes(row, data):
     def choose(options):
         return data.draw(st.sampled_from(list(options)))

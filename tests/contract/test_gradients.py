@@ -25,7 +25,7 @@ def leaves(row, dtype):
 
 
 @each_row_in(torch.float64, torch.complex128)
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_gradcheck(row, dtype, each_backend):
     if row.approximate:
         pytest.skip("its gradient and tangent are checked against their definition, the oracle")
@@ -36,7 +36,7 @@ def test_gradcheck(row, dtype, each_backend):
 
 
 @each_row_in(torch.float64, torch.complex128)
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_gradgradcheck(row, dtype, each_backend):
     if row.approximate:
         pytest.skip("it is no derivative of the result, which its own derivative goes through")
@@ -46,7 +46,7 @@ def test_gradgradcheck(row, dtype, each_backend):
 
 @each_row_in(torch.float64, torch.complex128)
 @pytest.mark.parametrize("largest", [4, 512])
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_each_gradient_alone_is_right_and_the_only_one_computed(row, dtype, largest, each_backend):
     args = sample(row, dtype, batch=(19,), largest=largest)
     expected, grads = differentiate(row.function, args)

@@ -26,7 +26,7 @@ def test_any_thread_count_gives_the_answer_and_repeats_its_bits(row, dtype, batc
 
 
 @each_row
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_several_python_threads(row):
     def work(seed):
         with structops.backend("native"):

@@ -9,6 +9,7 @@ from support import (
     each_row_in,
     each_row_on,
     environment,
+    exports_a_jvp,
     kernels_run_by,
     of_tensors,
     positions,
@@ -126,9 +127,8 @@ print("agree")
 
 @each_row
 def test_export(row, request):
-    if row.title == "matrix_function" and torch.__version__ < "2.12":
-        reason = "this torch cannot export torch.func.jvp"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    if row.title == "matrix_function":
+        request.applymarker(exports_a_jvp)
     args = sample(row, batch=(5,))
     function, tensors = of_tensors(row.function, args, integers=True)
 

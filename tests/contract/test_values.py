@@ -46,7 +46,7 @@ def test_batch_shapes(row, batch, each_backend):
 
 
 @each_row
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 def test_float32_gradients_stay_accurate_over_a_large_batch(row):
     args = sample(row, torch.float32, batch=(100_000,), largest=4)
     if None not in [row.batch_dims(*args)[i] for i in positions(args)]:

@@ -1,5 +1,6 @@
 """The kernels at other vector widths, with another compiler, and under sanitizers."""
 
+import os
 import shutil
 import subprocess
 
@@ -79,11 +80,12 @@ def test_under_address_and_undefined_behaviour_sanitizers(kernels):
     ]
     if not libraries[0].startswith("/"):
         pytest.skip("the compiler has no libasan")
+    examples = 200 if kernels == "not emulated" else 20
     settings = {
         "STRUCTOPS_CXXFLAGS": "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
-        "HYPOTHESIS_EXAMPLES": 200 if kernels == "not emulated" else 20,
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
+        "HYPOTHESIS_EXAMPLES": os.environ.get("HYPOTHESIS_EXAMPLES", examples),
     }
     run_tests("-m", "fuzz", "-k", kernels, **settings)
 

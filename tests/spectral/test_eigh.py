@@ -38,7 +38,7 @@ def worst_errors(M, values, V):
 
 
 @pytest.mark.fuzz
-@pytest.mark.full_if_emulated
+@pytest.mark.full_on_emulator
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("n", [2, 3, 4, 9, 16, 21, 32])
 def test_it_is_as_accurate_as_lapack(n, dtype, device):

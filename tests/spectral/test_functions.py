@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from spectra import gradient, randn, with_spectrum
-from support import assert_agree
+from support import assert_agree, exports_a_jvp
 from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -186,6 +186,7 @@ def test_a_function_that_cancels_inside_on_a_small_spectrum():
     assert_close(2 * found[0, 1].item(), math.exp(1e-3), rtol=1e-6, atol=0)
 
 
+@exports_a_jvp
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_program_exported_without_gradients_still_has_the_right_one(strict):
     class Exponential(torch.nn.Module):
