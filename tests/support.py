@@ -21,6 +21,9 @@ ROOT = Path(__file__).parent.parent
 ROWS = {row.title: row for row in OPERATORS}
 FIRST_OF_KERNELS = list({(r.kernels, r.dtypes): r for r in reversed(OPERATORS)}.values())
 needs_gpu = pytest.mark.skipif("cuda" not in devices(), reason="needs a GPU")
+needs_jit = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"
+)
 exports_a_jvp = pytest.mark.xfail(
     torch.__version__ < "2.12", reason="this torch cannot export torch.func.jvp", strict=True
 )

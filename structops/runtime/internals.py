@@ -31,8 +31,9 @@ def in_jit_trace() -> bool:
 
 
 def in_export() -> bool:
-    """Whether `torch.export` is tracing. On torch 2.11 any compile sets `is_exporting`."""
-    return torch.compiler._is_exporting_flag
+    """Whether `torch.export` is tracing."""
+    # On torch 2.11, `is_exporting` alone is true in any compile. On 2.16 the flag is gone.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def in_forward_mode() -> bool:

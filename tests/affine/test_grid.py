@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROWS, assert_agree, threads
+from support import ROWS, assert_agree, needs_jit, threads
 
 from structops import affine_grid
 from structops.nn import LegacyAffineGrid
@@ -65,6 +65,7 @@ def test_columns_stay_apart_under_autocast(device):
         assert grid.dtype == torch.float32 and len(grid[..., 0].unique()) == 1024
 
 
+@needs_jit
 def test_a_trace():
     def warp(image, theta):
         return F.grid_sample(image, affine_grid(theta, image.size()), align_corners=False)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_agree, kernels_run_by
+from support import assert_agree, kernels_run_by, needs_jit
 from torch import nn
 from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -271,10 +271,17 @@ def test_what_code_for_torchs_modules_does(kind):
     expected = with_gradients(module, module(*args)[0].relu(), args[0])
     assert_agree(with_gradients(module, module(*args)[0].relu_(), args[0]), expected)
     assert not module.step(args[0][0])[0].detach_().requires_grad
-    with pytest.warns(Warning):  # that tracing is deprecated, and takes shapes for constants
-        assert_agree(torch.jit.trace(module, tuple(args))(*args)[0], module(*args)[0])
     module.dropout = 0.5
     assert not module(*args)[0].equal(module(*args)[0])
+
+
+@needs_jit
+@each_kind
+def test_a_trace(kind):
+    module = build(kind)
+    args, _ = inputs(module)
+    with pytest.warns(Warning):  # that tracing is deprecated, and takes shapes for constants
+        assert_agree(torch.jit.trace(module, tuple(args))(*args)[0], module(*args)[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import kernels_run_by
+from support import kernels_run_by, needs_jit
 
 import structops
 from structops.runtime.backends import current_backend
@@ -63,5 +63,11 @@ def test_tracers_see_the_operator_and_not_its_kernel():
     args = torch.ones(2, 2, 3), torch.ones(2, 3)
     loss(*args)  # loads the kernel, after which plain calls go straight to it
     assert f"structops.{NAME}" in make_fx(loss)(*args).code
+
+
+@needs_jit
+def test_so_does_a_jit_trace():
+    args = torch.ones(2, 2, 3), torch.ones(2, 3)
+    loss(*args)
     with pytest.warns((DeprecationWarning, FutureWarning, torch.jit.TracerWarning)):
         assert f"structops::{NAME}" in str(torch.jit.trace(loss, args).graph)
