@@ -107,8 +107,13 @@ STRUCTOPS_INLINE void store_first(T* to, Vec<T> value, int count) {
 #if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
   _mm512_mask_storeu_epi32(to, (1 << words) - 1, __m512i(value));
 #elif defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
-  const auto mask = __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < words);
-  _mm256_maskstore_epi32(reinterpret_cast<int*>(to), mask, __m256i(value));
+  // AMD's masked store takes longer than all of these.
+  char* at = reinterpret_cast<char*>(to);
+  if (words & 8) return store(at, value);
+  __m128i rest = _mm256_castsi256_si128(__m256i(value));
+  if (words & 4) store(at, rest), at += 16, rest = _mm256_extracti128_si256(__m256i(value), 1);
+  if (words & 2) store(at, rest[0]), at += 8, rest = _mm_unpackhi_epi64(rest, rest);
+  if (words & 1) store(at, _mm_cvtsi128_si32(rest));
 #else
   std::memcpy(to, &value, 4 * words);
 #endif

@@ -52,14 +52,26 @@ class Machine {
         .split(job.rows, [&](int, int64_t begin, int64_t end) { run_rows<T>(job, begin, end); });
   }
 
+  // Its rows lie end to end, so each thread's share is one long row.
+  void run(const Assign<T>& job) const {
+    const int64_t total = job.rows * job.width;
+    threads_.for_work(4.0 * total / kLanes<T>).split(total, [&](int, int64_t begin, int64_t end) {
+      run_rows<T>(Assign<T>{1, end - begin, within(job.from, begin), job.to + begin, job.adds}, 0,
+                  1);
+    });
+  }
+
   void multiply(const Product<T>& p) const {
-    // A deep sum is more accurate in torch's blocks.
-    if (work(p) > 20000 || p.depth > 1024) return host_.multiply(p);
+    // A deep sum is more accurate in torch's blocks. Its products are slow for a tiny right factor.
+    const bool tiny = p.depth * p.columns <= 64;
+    if ((work(p) > 20000 && !tiny) || p.depth > 1024) return host_.multiply(p);
     const Scratch memory(Panels<T>::numbers(p.depth, p.columns) * sizeof(T));
     for (int64_t g = 0; g < p.count; ++g) {
       const Panels<T> panels(memory.as<T>(), p.depth, p.columns);
       panels.pack(p.b.data + g * p.b.apart, p.b.down, p.b.across);
-      multiply_rows(p, g, panels, 0, p.rows);
+      threads_.for_work(work(p) / p.count).split(p.rows, [&](int, int64_t begin, int64_t end) {
+        multiply_rows(p, g, panels, begin, end);
+      });
     }
   }
 
