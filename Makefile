@@ -65,6 +65,7 @@ guides: $(READY)
 bench: $(READY)
 	$(BIN)/structops bench --device cpu --threads 2 --json nbs/benchmarks.json
 	$(BIN)/structops sweep --device cpu --points 18 --json nbs/sweep.json
+	$(BIN)/structops sweep --device cpu --points 3 --compile --json nbs/sweep_compiled.json
 	$(BIN)/python scripts/render_pages.py --readme
 
 bench-cuda: $(READY)

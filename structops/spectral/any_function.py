@@ -47,9 +47,11 @@ def derivative(f: Elementwise, x: Tensor) -> Tensor:
 def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:
     """K, for eigenvalues (..., n) and their `images` under `f`."""
     # The second index goes in front, so that parameters of f broadcast as they do with `values`.
-    b, f_b, d_b = values, images, derivative(f, values)
-    a, f_a, d_a = (x.movedim(-1, 0)[..., None] for x in (b, f_b, d_b))
+    b, f_b = values, images
+    a, f_a = (x.movedim(-1, 0)[..., None] for x in (b, f_b))
     middle, gap, rise = derivative(f, a / 2 + b / 2), b - a, f_b - f_a
+    d_b = middle.diagonal(0, 0, -1)  # midway between an eigenvalue and itself
+    d_a = d_b.movedim(-1, 0)[..., None]
     simpson = torch.add(d_a / 6 + d_b / 6, middle, alpha=2 / 3)
     with torch.no_grad():
         eps = torch.finfo(values.dtype).eps

@@ -27,7 +27,7 @@ from .timing import race, seconds_of
 from .work import FORWARD, TRAINING, Contenders, work
 
 # %% ../../nbs/tools/32_sweep.ipynb #b7835d0d
-BATCHES = 1, 7, 100, 1000, 10_000, 100_000
+BATCHES = 1, 1000, 100_000, 7, 100, 10_000  # a short sweep takes the first few
 SIZES = 2, 3, 4, 8, 13, 16, 24, 31, 32, 48, 64, 100, 128, 255, 512
 MOST_BYTES, MOST_MULTIPLY_ADDS = 2**25, 10**8
 
