@@ -14,6 +14,7 @@ namespace structops {
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
+  cudaGetLastError();  // clears it, or torch would blame its own next launch
   throw std::runtime_error(std::string("CUDA error in a structops kernel: ") +
                            cudaGetErrorString(status));
 }

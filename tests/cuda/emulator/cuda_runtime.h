@@ -74,6 +74,7 @@ void atomicAdd(T* total, T value) {
 }
 
 const char* cudaGetErrorString(cudaError_t);
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
 cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t stream);
 
