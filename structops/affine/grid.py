@@ -69,6 +69,8 @@ def _shape(theta: Tensor, sizes: Sequence[int], convention: int, s: float) -> li
     dtype, d = check_alike(theta=theta), _axes(theta)
     if len(sizes) != d or any(n < 1 for n in sizes):
         raise ValueError(f"size must end in {d} sizes of at least 1, got {tuple(sizes)}")
+    if any(isinstance(n, int) and n > 2**62 for n in sizes):  # torch would overflow in counting
+        raise ValueError(f"size must end in sizes of at most 2^62, got {tuple(sizes)}")
     if convention not in (CENTRES, CORNERS, LEGACY):
         raise ValueError(f"convention must be 0, 1 or 2, got {convention}")
     return [((*theta.shape[:-2], *sizes, d), dtype)]
