@@ -76,14 +76,25 @@ class Verdict(NamedTuple):
         return self.error / self.allowed if math.isfinite(self.allowed) else math.inf
 
 
-def compare(row: Row, args: Arguments, dense: bool = False) -> Verdict:
-    """The current back end's worst result, against the float64 derivation or `dense` oracle."""
+def _three_ways(row: Row, args: Arguments, dense: bool) -> list[list[Tensor]]:
     found, grads = differentiate(row.function, args)
     with backend("torch"):
         derived, _ = differentiate(row.function, args, grads)
         exact, _ = differentiate(
             row.oracle if dense else row.function, in_double(args), in_double(grads)
         )
+    return [found, derived, exact]
+
+
+def compare(row: Row, args: Arguments, *more: Arguments, dense: bool = False) -> Verdict:
+    """The current back end's worst result, against the float64 derivation or `dense` oracle.
+
+    With `more` arguments of the same shapes, each mean square is taken over all the calls.
+    """
+    found, derived, exact = (
+        [torch.stack(calls) if more else calls[0] for calls in zip(*way, strict=True)]
+        for way in zip(*(_three_ways(row, each, dense) for each in (args, *more)), strict=True)
+    )
     verdicts = []
     for ours, theirs, truth in zip(found, derived, exact, strict=True):
         eps = torch.finfo(theirs.dtype).eps

@@ -1,6 +1,10 @@
 """The kernel against the derivation, on inputs that Hypothesis draws."""
 
+import math
+from dataclasses import replace
+
 import pytest
+import torch
 from layouts import LAYOUTS
 from support import each_row
 
@@ -16,8 +20,11 @@ st = pytest.importorskip("hypothesis.strategies")
 @given(data=st.data())
 @pytest.mark.full_on_emulator
 def test_drawn_shapes_strides_and_dtypes(row, data):
+    choices = []
+
     def choose(options):
-        return data.draw(st.sampled_from(list(options)))
+        choices.append(data.draw(st.sampled_from(list(options))))
+        return choices[-1]
 
     largest = choose([16, 256, 4096])
     limit = 70 if largest < 4096 else 9
@@ -27,5 +34,16 @@ def test_drawn_shapes_strides_and_dtypes(row, data):
     layouts = [name for name in LAYOUTS if name not in ("expanded columns", "one number")]
     if row.structured:
         layouts = [name for name in layouts if name not in ("negated", "expanded rows")]
-    args = map_tensors(lambda x: LAYOUTS[choose(layouts)](x), row.sample(source))
-    assert compare(row, args).share <= 1
+
+    def sample(source):
+        return map_tensors(lambda x: LAYOUTS[source.choose(layouts)](x), row.sample(source))
+
+    def sample_again(seed):
+        made = iter(choices)
+        return sample(replace(source, seed=seed, choose=lambda _: next(made)))
+
+    choices.clear()
+    args = sample(source)
+    # A lone sample's result may be one number, which says little of anybody's mean square error.
+    lone = math.prod(batch) == 1 and source.dtype in (torch.float32, torch.complex64)
+    assert compare(row, args, *map(sample_again, range(100, 107) if lone else ())).share <= 1
