@@ -6,11 +6,13 @@ exported cells, which here are the derivations. With --readme, writes README.md 
 
 import ast
 import base64
+import multiprocessing.connection
 import multiprocessing.context
 import os
 import re
 import shutil
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,6 +25,8 @@ from nbdev.config import get_config
 ROOT = Path(__file__).resolve().parent.parent
 NOTEBOOKS, PAGES = ROOT / "nbs", ROOT / "docs"
 DIRECTIVE = re.compile(r"^#\s*\| *([\w-]+)(:?).*\n?", re.MULTILINE)
+# Starting a process polls all others. If two threads read one's exit code, the second gets 255.
+EXIT_CODES = threading.Lock()
 
 
 def only_imports(source: str) -> bool:
@@ -91,10 +95,13 @@ def write_readme() -> None:
 def in_own_process(context: multiprocessing.context.ForkServerContext, path: Path) -> None:
     print(f"running {path.relative_to(ROOT)}", flush=True)
     process = context.Process(target=write_page, args=(path,))
-    process.start()
-    process.join()
+    with EXIT_CODES:
+        process.start()
+    multiprocessing.connection.wait([process.sentinel])
+    with EXIT_CODES:
+        process.join()
     if process.exitcode != 0:
-        raise RuntimeError(f"{path.relative_to(ROOT)} failed")
+        raise RuntimeError(f"{path.relative_to(ROOT)} failed with exit code {process.exitcode}")
 
 
 def write_all_pages() -> None:
