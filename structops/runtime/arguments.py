@@ -27,13 +27,16 @@ def check_type(name: str, value: object, expected: type) -> None:
         raise TypeError(f"{name} must be a {expected.__name__}, got {got}")
 
 
-def check_integer(name: str, value: Any, least: int | None = None) -> int:
-    """`value` as an integer of at least `least`. It may be NumPy's or symbolic, but no bool."""
+def check_integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1) -> int:
+    """`value` as an integer from `least` to `most`. It may be NumPy's or symbolic, but no bool."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
-    if least is not None and number < least:
+    if number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}")
+    # An upper bound on a symbolic size would become a constraint of the exported program.
+    if not isinstance(number, torch.SymInt) and number > most:
+        raise ValueError(f"{name} must be at most {most}, got {number}")
     return number  # type: ignore[no-any-return]
 
 

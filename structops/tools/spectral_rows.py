@@ -26,12 +26,13 @@ def _placed(source: Source, tensor: Tensor) -> Tensor:
 
 def _symmetric(source: Source) -> Tensor:
     n, draw = source.fitting(1, 33, 32, 16, 7, 2, 3, 11), Source(torch.float64, seed=source.seed)
-    Q, skew = peers.rotations(draw, source.batch, n), draw.randn(*source.batch, n, n, scale=0.1)
+    Q = peers.rotations(draw, source.batch, n)
     if n == 2 and source.dtype.itemsize == 2:
         # Near 45°, rounding makes the diagonal equal. Then a vector's entries tie, and so its sign.
-        Q = torch.linalg.qr(torch.eye(2) + skew.tanh() / 3)[0]
+        Q = torch.linalg.qr(torch.eye(2) + draw.randn(*Q.shape, scale=0.1).tanh() / 3)[0]
     values = torch.arange(1, n + 1) + draw.randn(*source.batch, 1, n).tanh() / 5
-    return _placed(source, Q * values @ Q.mT + skew - skew.mT)
+    matrix = Q * values @ Q.mT
+    return _placed(source, (matrix + matrix.mT) / 2)
 
 
 def _saturating(x: Tensor) -> Tensor:
