@@ -1404,6 +1404,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
             'structops.tools.check': { 'structops.tools.check.Verdict': ('tools/check.html#verdict', 'structops/tools/check.py'),
                                        'structops.tools.check.Verdict.share': ( 'tools/check.html#verdict.share',
                                                                                 'structops/tools/check.py'),
+                                       'structops.tools.check._rms_error': ('tools/check.html#_rms_error', 'structops/tools/check.py'),
                                        'structops.tools.check._three_ways': ('tools/check.html#_three_ways', 'structops/tools/check.py'),
                                        'structops.tools.check.check_row': ('tools/check.html#check_row', 'structops/tools/check.py'),
                                        'structops.tools.check.compare': ('tools/check.html#compare', 'structops/tools/check.py'),

@@ -88,11 +88,18 @@ def of_tensors(function, args, integers=False):
     return bound, tuple(args[i] for i in places)
 
 
-def assert_agree(found, expected, tolerance=1e-12):
+def assert_agree(found, expected, tolerance=1e-12, scale=None):
+    """Each result's RMS error and worst element are within `tolerance` of its own size.
+
+    A result that cancels has no size of its own: give that of its terms as `scale`.
+    """
     found, expected = ([x] if isinstance(x, torch.Tensor) else x for x in (found, expected))
     for i, (a, b) in enumerate(zip(found, expected, strict=True)):
         assert a.dtype == b.dtype and a.shape == b.shape, f"result {i}"
-        assert relative_error(a.detach(), b.detach()) <= tolerance, f"result {i}"
+        error = relative_error(a.detach(), b.detach())
+        if scale is not None and error > tolerance:
+            error = float((a.detach() - b.detach()).abs().max() / scale)
+        assert error <= tolerance, f"result {i} is off by {error:.1e}"
 
 
 class PrivateCalls(TorchDispatchMode):

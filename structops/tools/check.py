@@ -55,13 +55,28 @@ def differentiate(
     return [*(y.detach() for y in outputs), *gradients], grads
 
 
-def relative_error(found: Tensor, exact: Tensor) -> float:
-    """The RMS error, over the RMS of `exact` or over 1 if that is more. NaN gives infinity."""
+def _rms_error(found: Tensor, exact: Tensor) -> float:
     if found.shape != exact.shape:
         return math.inf
     scale = max(exact.norm().item(), math.sqrt(exact.numel()), 1)
     error = float((found - exact).norm()) / scale
     return math.inf if math.isnan(error) else error
+
+
+def relative_error(found: Tensor, exact: Tensor) -> float:
+    """The RMS error over the RMS of `exact`, or the largest over its largest if that is more.
+
+    Only zeros agree with zeros. NaN, or another shape, gives infinity.
+    """
+    if found.shape != exact.shape:
+        return math.inf
+    wide = torch.promote_types(torch.promote_types(found.dtype, exact.dtype), torch.float64)
+    error, size = (found.to(wide) - exact.to(wide)).abs(), exact.to(wide).abs()
+    if not error.any():
+        return 0.0
+    error, size = error / size.max(), size / size.max()  # so that no square leaves the range
+    worst = torch.maximum(error.norm() / size.norm(), error.max()).item()
+    return math.inf if math.isnan(worst) else worst
 
 
 class Verdict(NamedTuple):
@@ -102,8 +117,8 @@ def compare(row: Row, args: Arguments, *more: Arguments, dense: bool = False) ->
         if eps < 1e-10:
             allowed = 1e-13
         else:
-            allowed = min(4 * relative_error(theirs, truth) + 4 * eps, max(2 * eps, 1e-5))
-        error = relative_error(ours, truth) if ours.dtype == theirs.dtype else math.inf
+            allowed = min(4 * _rms_error(theirs, truth) + 4 * eps, max(2 * eps, 1e-5))
+        error = _rms_error(ours, truth) if ours.dtype == theirs.dtype else math.inf
         verdicts.append(Verdict(error, allowed))
     return max(verdicts, key=lambda verdict: verdict.share)
 
