@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .multiply import check_nblocks
 from .orthogonal import OrthogonalButterfly
 from .targets import ADAPTER, choose_layers, matrix_of, obstacles_to
-from ..runtime.arguments import check_integer, check_shape, check_type
+from ..runtime.arguments import check_shape, check_type
 from ..runtime.precision import REAL_DTYPES, check_dtypes, rounded, widened
 from ..runtime.rules import without_autocast
 
@@ -59,22 +60,25 @@ def add_butterfly_adapters(
 
     `targets` lists module names, or their last components, such as `["c_attn", "c_fc"]`. One that
     matches no `nn.Linear` or Hugging Face `Conv1D` is an error, and nothing is changed. A layer
-    with a tied weight, or inside `nn.MultiheadAttention`, is skipped with a warning.
+    with a tied weight, or inside `nn.MultiheadAttention`, is skipped with a warning. `nblocks` is
+    at most 4096.
 
     The outputs start the same. A half-precision layer gets a float32 adapter. Returns the names
     of the adapted layers; make the optimiser afterwards.
     """
-    nblocks = check_integer("nblocks", nblocks, least=1)
+    nblocks = check_nblocks(nblocks)
     layers, earlier = choose_layers(model, targets), _adapters(model).values()
     if not layers:
         return []
-    spared = {adapter.angles for adapter in earlier}
-    for parameter in set(model.parameters()) - spared:
-        parameter.requires_grad, parameter.grad = False, None
+    adapters = {}
     for layer in layers:
         W = matrix_of(layer)
         dtype = torch.promote_types(W.dtype, torch.float32)
-        adapter = OrthogonalButterfly(W.shape[1], nblocks, device=W.device, dtype=dtype)
+        adapters[layer] = OrthogonalButterfly(W.shape[1], nblocks, device=W.device, dtype=dtype)
+    spared = {adapter.angles for adapter in earlier}
+    for parameter in set(model.parameters()) - spared:
+        parameter.requires_grad, parameter.grad = False, None
+    for layer, adapter in adapters.items():
         layer.add_module(ADAPTER, adapter.train(layer.training))
         setattr(layer, _HOOK, layer.register_forward_pre_hook(_rotate_input, with_kwargs=True))
     for module in model.modules():

@@ -16,8 +16,9 @@ from .factor import butterfly_factor_mult
 from .pairs import from_pairs
 from .permutation import log_size
 from .tied import butterfly_multiply_tied
-from ..runtime.arguments import check_integer, check_type, shape_error
+from ..runtime.arguments import check_type, shape_error
 from ..runtime.modules import parameter_dtype
+from ..runtime.sizes import check_width
 
 # %% ../../nbs/butterfly/08_block_diag.ipynb #fbe80f22
 def _operands(twiddle: Tensor, input: Tensor, size: int, complex: bool) -> tuple[Tensor, int]:
@@ -70,7 +71,7 @@ class Block2x2Diag(nn.Module):
 
 
 class Block2x2DiagProduct(nn.Module):
-    """A tied butterfly of `size`, a power of two, kept as separate factors.
+    """A tied butterfly of `size`, a power of two up to 2^28, kept as separate factors.
 
     `factors` holds them largest first, and they are applied last to first. Each has a `size` and a
     parameter `ABCD`, (2, 2, size/2), with a trailing dimension of 2 if `complex`. A complex module
@@ -86,7 +87,7 @@ class Block2x2DiagProduct(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.size = check_integer("size", size, least=2)
+        self.size = check_width("size", size, least=2)
         self.complex = parameter_dtype(dtype, complex).is_complex
         sizes = [self.size >> k for k in range(log_size("size", size))]
         self.factors: Any = nn.ModuleList(

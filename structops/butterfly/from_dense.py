@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..runtime.arguments import check_matrix, shape_error
+from ..runtime.arguments import check_matrix, check_type, shape_error
 from ..runtime.precision import widened
 from ..runtime.rules import without_autocast
+from ..runtime.sizes import check_total
 
 # %% ../../nbs/butterfly/14_from_dense.ipynb #f655e208
 def rank_one(blocks: Tensor, steps: int = 8) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,6 +59,8 @@ def split(M: Tensor) -> list[Tensor]:
 
 def factorise(matrix: Tensor, increasing_stride: bool) -> Tensor:
     """The twiddle of `Butterfly.from_dense`. Decreasing strides are those of the transpose."""
+    check_type("matrix", matrix, Tensor)
+    check_total("matrix", matrix.numel())
     check_matrix("matrix", matrix)
     n = len(matrix)
     if matrix.shape[1] != n or n & (n - 1):

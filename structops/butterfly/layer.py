@@ -15,25 +15,26 @@ from torch.nn.functional import pad
 
 from .from_dense import factorise
 from .init import check_init, init_twiddle_
-from .multiply import butterfly_multiply
-from ..runtime.arguments import check_features, check_integer, check_type
+from .multiply import butterfly_multiply, check_nblocks
+from ..runtime.arguments import check_features, check_type
 from ..runtime.modules import KeepsComplex, parameter_dtype
+from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/butterfly/06_layer.ipynb #d6348db0
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
 
-    - `in_features`, `out_features`, `bias`, `device`: as for `nn.Linear`, at any sizes.
+    - `in_features`, `out_features`, `bias`, `device`: as for `nn.Linear`, at any sizes to 2^28.
     - `complex`: whether the parameters are complex. Such a layer also takes real input.
     - `increasing_stride`: whether the first block's strides run 1, 2, …, n/2 or the reverse.
     - `init`: `"randn"` (keeps variance), `"ortho"`, `"identity"`, `"fft_no_br"`, `"ifft_no_br"`
       (normalised, without bit reversal; these two need `complex`), or a tensor of twiddles to copy.
-    - `nblocks`: butterflies applied in sequence, in alternating directions.
+    - `nblocks`: butterflies applied in sequence, in alternating directions; at most 4096.
     - `dtype`: the precision, by default that of an `init` tensor or else torch's. A complex dtype
       makes the layer complex.
 
     The parameters are `twiddle`, (nstack, nblocks, log n, n/2, 2, 2), and `bias`, so checkpoints of
-    `torch_butterfly.Butterfly` load.
+    `torch_butterfly.Butterfly` load. `twiddle` may have 2^34 entries.
     """
 
     def __init__(
@@ -50,9 +51,9 @@ class Butterfly(KeepsComplex):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = check_integer("in_features", in_features, least=1)
-        self.out_features = check_integer("out_features", out_features, least=1)
-        self.nblocks = check_integer("nblocks", nblocks, least=1)
+        self.in_features = check_width("in_features", in_features)
+        self.out_features = check_width("out_features", out_features)
+        self.nblocks = check_nblocks(nblocks)
         check_type("bias", bias, bool)
         check_type("increasing_stride", increasing_stride, bool)
         self.increasing_stride = increasing_stride
@@ -68,6 +69,7 @@ class Butterfly(KeepsComplex):
             dtype = init.real.dtype
         options: dict[str, Any] = {"device": device, "dtype": parameter_dtype(dtype, complex)}
         shape = (self.nstack, self.nblocks, log_n, self.n // 2, 2, 2)
+        check_total("in_features, out_features and nblocks", math.prod(shape))
         self.twiddle = nn.Parameter(torch.empty(shape, **options))
         self.bias = nn.Parameter(torch.empty(self.out_features, **options)) if bias else None
         check_init(init, self.twiddle)
@@ -78,8 +80,9 @@ class Butterfly(KeepsComplex):
     def from_dense(cls, matrix: Tensor, *, increasing_stride: bool = True) -> "Butterfly":
         """A layer of one block and no bias that is `matrix`, if that is such a butterfly.
 
-        `matrix` is (n, n) with n a power of two, real or complex. Any other matrix of that shape
-        gets an approximation, and an unstructured one a very poor one. It takes O(n²) time.
+        `matrix` is (n, n) with n a power of two up to 2^17, real or complex. Any other matrix of
+        that shape gets an approximation, and an unstructured one a very poor one. It takes O(n²)
+        time.
         """
         check_type("increasing_stride", increasing_stride, bool)
         twiddle = factorise(matrix, increasing_stride)

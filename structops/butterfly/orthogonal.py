@@ -9,10 +9,11 @@ __all__ = ['turning_pairs', 'OrthogonalButterfly']
 import torch
 from torch import Tensor, nn
 
-from .multiply import butterfly_multiply, strides
-from ..runtime.arguments import check_features, check_integer
+from .multiply import butterfly_multiply, check_nblocks, strides
+from ..runtime.arguments import check_features
 from ..runtime.modules import real_dtype
 from ..runtime.precision import widened
+from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/butterfly/17_orthogonal.ipynb #755f7cab
 def turning_pairs(size: int, nblocks: int) -> list[int]:
@@ -49,9 +50,10 @@ class OrthogonalButterfly(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.size = check_integer("size", size, least=1)
-        self.nblocks = check_integer("nblocks", nblocks, least=1)
+        self.size = check_width("size", size)
+        self.nblocks = check_nblocks(nblocks)
         count = sum(turning_pairs(self.size, self.nblocks))
+        check_total("size and nblocks", count)
         self.angles = nn.Parameter(torch.empty(count, device=device, dtype=real_dtype(dtype)))
         self.reset_parameters()
 

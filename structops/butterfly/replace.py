@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .monarch import Monarch
+from .monarch import Monarch, check_groups
 from .targets import choose_layers, matrix_of
-from ..runtime.arguments import check_integer, check_matrix
+from ..runtime.arguments import check_matrix
 from ..runtime.modules import leave_fast_path
 from ..runtime.precision import widened
 from ..runtime.rules import without_autocast
@@ -48,7 +48,7 @@ def replace_linear(
     `parameters` and the `relative_error` of its matrix in the Frobenius norm. The error is large
     for most pretrained layers, so train the model afterwards, with a new optimiser.
     """
-    groups = check_integer("groups", groups, least=1)
+    groups = check_groups(groups)
     layers = choose_layers(model, targets)
     found = [(names, *_projected(names[0], layer, groups)) for layer, names in layers.items()]
     for names, new, _ in found:

@@ -104,9 +104,12 @@ def _turns(numerator: Tensor, denominator: int) -> Tensor:
     return torch.exp(-2j * torch.pi * (numerator % denominator).double() / denominator)
 
 
+LONGEST = 2**24
+
+
 def _check(n: int, normalized: bool) -> int:
     check_type("normalized", normalized, bool)
-    return check_integer("n", n, least=1)
+    return check_integer("n", n, 1, LONGEST)
 
 # %% ../../nbs/butterfly/13_transforms.ipynb #8f55a1e6
 def _by_pair(diagonal: Tensor, n: int, stride: int) -> Tensor:
@@ -129,8 +132,8 @@ def _convolution(column: Tensor, row: Tensor) -> Tensor:
 def _values(name: str, vector: Tensor) -> Tensor:
     check_type(name, vector, Tensor)
     check_alike(**{name: vector})
-    if vector.dim() != 1 or len(vector) == 0:
-        raise shape_error(name, "(n ≥ 1,)", vector)
+    if vector.dim() != 1 or not 1 <= len(vector) <= LONGEST:
+        raise shape_error(name, "(1 ≤ n ≤ 2^24,)", vector)
     if vector.is_meta:
         raise ValueError(f"{name} must have values, got a meta tensor")
     return vector.detach().cpu().to(torch.complex128)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .nonlin import MOST_PIECES, learned_nonlin, nonlin
 from ..runtime.arguments import as_float, check_integer, check_type
 from ..runtime.modules import real_dtype
+from ..runtime.sizes import check_total, check_width
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -86,8 +87,9 @@ def check_pieces(num_pieces: int, spacing: float) -> tuple[int, float]:
 class LearnedNonlin(nn.Module):
     """A learned piecewise-linear activation for each channel. See `learned_nonlin`.
 
-    - `num_channels`: the size of the input along `dim`, or 1 for one shared function.
-    - `num_pieces`: how many slopes a channel has; an even number.
+    - `num_channels`: the size of the input along `dim`, up to 2^28, or 1 for one shared function.
+    - `num_pieces`: how many slopes a channel has; an even number, up to 2^24. All channels
+      together may have 2^34.
     - `init`: `"relu"`, `"leaky_relu"`, `"identity"`, `"gelu"`, `"silu"`, `"tanh"`, or any callable
       with f(0) = 0. The layer starts out equal to it at the knots.
     - `spacing`: the distance between knots at the start. It is learned too.
@@ -108,8 +110,9 @@ class LearnedNonlin(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.num_channels = check_integer("num_channels", num_channels, least=1)
+        self.num_channels = check_width("num_channels", num_channels)
         self.num_pieces, self.spacing = check_pieces(num_pieces, spacing)
+        check_total("num_channels and num_pieces", self.num_channels * self.num_pieces)
         self.dim = check_integer("dim", dim)
         dtype = real_dtype(dtype)
         # The slopes are kept, and not the callable, which might not survive pickling.
@@ -153,12 +156,13 @@ class LearnedNonlin(nn.Module):
             channels = range(min(8, count))
         if isinstance(channels, Tensor):
             channels = channels.tolist()
-        chosen = list(channels) if isinstance(channels, Iterable) else [channels]
-        for channel in chosen:
+        chosen = []
+        for channel in channels if isinstance(channels, Iterable) else [channels]:
             if not -count <= check_integer("channels", channel) < count:
                 raise IndexError(
                     f"channels must be between {-count} and {count - 1}, got {channel}"
                 )
+            chosen.append(channel)
         if ax is None:
             import matplotlib.pyplot as plt
 

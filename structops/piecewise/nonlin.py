@@ -125,14 +125,14 @@ def learned_nonlin(input: Tensor, params: Tensor, dim: int) -> Tensor:
     """Applies to each channel a continuous piecewise-linear function of its own, with f(0) = 0.
 
     - `input`: any shape, with its C channels along `dim`.
-    - `params`: (C, N + 1) with N even, or (1, N + 1) for one shared function. A row is
-      (l, d_0, …, d_{N−1}). With L = exp(l), x has the slope d_k, where
+    - `params`: (C, N + 1) with N even, up to 2^24, or (1, N + 1) for one shared function. A row
+      is (l, d_0, …, d_{N−1}). With L = exp(l), x has the slope d_k, where
       k = clamp(floor(x / L) + N/2, 0, N − 1).
 
     The result has the shape and dtype of `input`, also under autocast, and is channels-last if that
     is. float16, bfloat16 and float32 may be mixed between the arguments.
     """
-    dim = dim if type(dim) is int else check_integer("dim", dim)
+    dim = dim if type(dim) is int and -64 < dim < 64 else check_integer("dim", dim)
     moved = _innermost(input, dim)
     if moved is None:
         y: Tensor = _operator(input, params, dim)

@@ -25,6 +25,7 @@ from structops.runtime.arguments import (
 )
 from ..runtime.modules import real_dtype
 from ..runtime.precision import REAL_DTYPES, check_dtypes, rounded
+from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/recurrent/06_stack.ipynb #c63e16f2
 Noise = list[Tensor | None]
@@ -88,19 +89,21 @@ class Stack(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.input_size = check_integer("input_size", input_size, 1)
-        self.hidden_size = H = check_integer("hidden_size", hidden_size, 1)
-        self.num_layers = check_integer("num_layers", num_layers, 1)
+        self.input_size = check_width("input_size", input_size)
+        self.hidden_size = H = check_width("hidden_size", hidden_size)
+        self.num_layers = check_integer("num_layers", num_layers, 1, 1024)
         flags = {"bias": bias, "batch_first": batch_first, "bidirectional": bidirectional}
         for name, flag in flags.items():
             check_type(name, flag, bool)
         self.bias, self.batch_first, self.bidirectional = flags.values()
         self.dropout = dropout
         where, sides = {"device": device, "dtype": real_dtype(dtype)}, 1 + bidirectional
-        for index in range(self.num_layers * sides):
-            inputs = self.input_size if index < sides else H * sides
-            cell = Cell(self.gates, inputs, H * (1 + self.skips), H, bias, **where)
-            self.add_module(f"cell{index}", cell)
+        widths = [self.input_size] * sides + [H * sides] * (self.num_layers - 1) * sides
+        K = H * (1 + self.skips)
+        rows = self.gates * sum(inputs + K for inputs in widths)
+        check_total("input_size, hidden_size and num_layers", rows * H)
+        for index, inputs in enumerate(widths):
+            self.add_module(f"cell{index}", Cell(self.gates, inputs, K, H, bias, **where))
         self._held: tuple[int, list[Noise]] | None = None
 
     @property
@@ -133,8 +136,10 @@ class Stack(nn.Module):
 
     def reset_noise(self, batch_size: int) -> None:
         """Draws the noise that `step` uses from now on. Call it before each batch of sequences."""
-        batch_size = check_integer("batch_size", batch_size, 0)
+        batch_size = check_width("batch_size", batch_size, 0)
         cells = [cell() for cell in self._cells()]
+        rows = self.gates * sum(own["w_ih"].shape[1] + own["w_hh"].shape[1] for own in cells)
+        check_total("batch_size", rows * batch_size)
         self._held = (batch_size, self._draw(cells, (batch_size,))) if self.training else None
 
     def _held_noise(self, input: Tensor) -> list[Noise]:
