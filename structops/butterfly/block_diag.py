@@ -18,6 +18,7 @@ from .permutation import log_size
 from .tied import butterfly_multiply_tied
 from ..runtime.arguments import check_type, shape_error
 from ..runtime.modules import parameter_dtype
+from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_width
 
 # %% ../../nbs/butterfly/08_block_diag.ipynb #fbe80f22
@@ -115,4 +116,6 @@ def twiddle_list_concat(module: Block2x2DiagProduct) -> Tensor:
     It is differentiable. `butterfly_multiply_tied` wants it with a leading stack dimension.
     """
     check_type("module", module, Block2x2DiagProduct)
+    for factor in module.factors:
+        refresh_weights(factor)
     return torch.cat([factor.ABCD.movedim(2, 0) for factor in reversed(module.factors)])

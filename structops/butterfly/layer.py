@@ -18,6 +18,7 @@ from .init import check_init, init_twiddle_
 from .multiply import butterfly_multiply, check_nblocks
 from ..runtime.arguments import check_features, check_type
 from ..runtime.modules import KeepsComplex, parameter_dtype
+from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/butterfly/06_layer.ipynb #d6348db0
@@ -144,6 +145,7 @@ class Butterfly(KeepsComplex):
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix, without the bias. It is differentiable."""
+        refresh_weights(self)
         twiddle, size = self.twiddle, min(self.in_features, self.out_features)
         identity = torch.eye(size, dtype=twiddle.dtype, device=twiddle.device)
         if size < self.in_features:

@@ -17,6 +17,7 @@ from ..runtime.arguments import check_features, check_integer, check_matrix, che
 from ..runtime.internals import is_view, nothing_intercepts
 from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.precision import widened
+from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/butterfly/16_monarch.ipynb #59da7f7b
@@ -86,6 +87,7 @@ class Monarch(KeepsComplex):
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix, without the bias. It is differentiable."""
+        refresh_weights(self)
         (g, _, p, _), s = self.weight1.shape, self.weight2.shape[1]
         left, right = self.weight2.reshape(s, g, -1, g), self.weight1.reshape(g, -1, g, p)
         matrix = torch.einsum("jurl,urlk->jluk", left, right).reshape(s * g, g * p)

@@ -13,6 +13,7 @@ from .multiply import butterfly_multiply, check_nblocks, strides
 from ..runtime.arguments import check_features
 from ..runtime.modules import real_dtype
 from ..runtime.precision import widened
+from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/butterfly/17_orthogonal.ipynb #755f7cab
@@ -67,6 +68,7 @@ class OrthogonalButterfly(nn.Module):
 
     def inverse(self, input: Tensor) -> Tensor:
         """Undoes `forward`: multiplies by the transpose."""
+        refresh_weights(self)
         return self._rotate(input, backwards=True)
 
     def _rotate(self, input: Tensor, backwards: bool) -> Tensor:

@@ -6,7 +6,7 @@
 __all__ = ['LONGEST', 'log_size', 'bit_reversal', 'Permutation']
 
 # %% ../../nbs/butterfly/12_permutation.ipynb #1a5892d8
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,15 +60,17 @@ def _checked(perm: Any) -> Tensor:
         raise ValueError(f"perm must hold {expected}, got none that is {int(missing[0])}")
     return order
 
+
+def _as_floats(perm: Tensor) -> Tensor:
+    return perm.float() if perm.is_mps else perm.double()  # MPS has no float64
+
 # %% ../../nbs/butterfly/12_permutation.ipynb #3ea9e00c
 class Permutation(nn.Module):
     """A fixed reordering of the last dimension: `output = input[..., perm]`.
 
     `perm` is a tensor or a sequence that holds each of 0 to n − 1 once. It is kept as the buffer
-    `perm`. The input may have any dtype, so `dtype` has no effect.
+    `perm`, and n is at most 2^30. The input may have any dtype, so `dtype` has no effect.
     """
-
-    perm: Tensor
 
     def __init__(
         self,
@@ -83,12 +85,27 @@ class Permutation(nn.Module):
         self.size = len(self._start)
         if device is None and isinstance(perm, Tensor) and not perm.is_cpu:
             device = perm.device
-        self.register_buffer("perm", torch.empty(self.size, dtype=torch.int64, device=device))
+        empty = torch.empty(self.size, dtype=torch.int64, device=device)
+        self.register_buffer("perm", _as_floats(empty))
         self.reset_parameters()
+
+    @property
+    def perm(self) -> Tensor:
+        """A copy of the buffer in int64, as `state_dict` has it. Assign to it to change it."""
+        order = self._buffers.get("perm")
+        if order is None:
+            raise AttributeError("perm")
+        if order.dtype not in (torch.float64, *INDEX_DTYPES) and not order.is_mps:
+            raise TypeError(f"perm must not be cast, got {order.dtype}")
+        return order.round().long()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        integers = name == "perm" and isinstance(value, Tensor) and value.dtype in INDEX_DTYPES
+        super().__setattr__(name, _as_floats(value) if integers else value)
 
     def reset_parameters(self) -> None:
         """Sets `perm` to the constructor's."""
-        self.perm.copy_(self._start)
+        next(self.buffers()).copy_(self._start)
 
     def forward(self, input: Tensor) -> Tensor:
         """Reorders `input`, (..., n)."""
@@ -108,6 +125,19 @@ class Permutation(nn.Module):
     def extra_repr(self) -> str:
         """The length of `perm`."""
         return f"size={self.size}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        def convert(order: Tensor) -> Tensor:  # integers move, and only `.type()` casts them
+            perm = order.round().long()
+            moved = fn(perm)
+            if moved is perm:
+                return order.share_memory_() if perm.is_shared() else order
+            return _as_floats(moved if moved.dtype is perm.dtype else perm.to(moved.device))
+
+        return super()._apply(convert, *args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "perm"] = self.perm
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

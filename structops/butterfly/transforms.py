@@ -6,6 +6,9 @@
 __all__ = ['Transform', 'toeplitz', 'circulant', 'fft', 'ifft', 'dct', 'dst', 'hadamard']
 
 # %% ../../nbs/butterfly/13_transforms.ipynb #cb3f08ef
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -65,6 +68,17 @@ class Transform(torch.nn.Module):
     def extra_repr(self) -> str:
         """Its sizes."""
         return f"in_features={self.in_features}, out_features={self.out_features}, real={self.real}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        before, exact = self.butterfly.twiddle.detach(), self.butterfly.init
+        super()._apply(fn, *args, **kwargs)
+        after = self.butterfly.twiddle.detach()
+        # An untrained transform is exact in its new precision too.
+        cast = after.dtype != before.dtype and not (before.is_meta or after.is_meta)
+        if cast and isinstance(exact, Tensor) and before.equal(exact.to(before)):
+            with torch.inference_mode(after.is_inference()):
+                after.copy_(exact)
+        return self
 
 # %% ../../nbs/butterfly/13_transforms.ipynb #8d75255b
 Device = torch.device | str | None

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .nonlin import MOST_PIECES, learned_nonlin, nonlin
 from ..runtime.arguments import as_float, check_integer, check_type
 from ..runtime.modules import real_dtype
+from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_total, check_width
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def starting_slopes(init: Init, num_pieces: int, spacing: float) -> list[float]:
         )
     if not values.isfinite().all():
         raise ValueError(f"init must be finite up to ±{far * spacing}, got {values.tolist()}")
-    if values[K].abs() > 1e-6:
+    if values[K].abs() > min(1e-6, 1e-4 * float(values[K - 1 : K + 2].abs().max())):
         raise ValueError(f"init must have f(0) = 0, got {values[K].item()}")
     return (values.diff() / points.diff()).tolist()
 
@@ -145,6 +146,7 @@ class LearnedNonlin(nn.Module):
 
         As a penalty, it keeps few knots in use.
         """
+        refresh_weights(self)
         return self.params[:, 1:].diff().abs().sum()
 
     def plot(
@@ -167,6 +169,7 @@ class LearnedNonlin(nn.Module):
             import matplotlib.pyplot as plt
 
             ax = plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+        refresh_weights(self)
         params, K = self.params.detach().cpu().double(), self.num_pieces // 2
         reach = K * max((params[channel, 0].exp().item() for channel in chosen), default=0)
         for channel in chosen:

@@ -6,15 +6,18 @@
 __all__ = ['VarLSTM', 'VarGRU', 'VarSkipLSTM', 'VarSkipGRU']
 
 # %% ../../nbs/recurrent/05_modules.ipynb #ce22fecb
+import re
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .sequences import Sequences
 from .stack import PARAMETERS, Stack
 from ..runtime.arguments import check_type
+from ..runtime.pruning import refresh_weights
 
 # %% ../../nbs/recurrent/05_modules.ipynb #eb660114
 State = Tensor | tuple[Tensor, Tensor]
@@ -38,6 +41,18 @@ def _twins(ours: Stack, theirs: nn.RNNBase) -> Iterator[tuple[Tensor, Tensor]]:
             yield tensor, getattr(theirs, name + suffix)
 
 
+def _refresh(module: nn.RNNBase) -> None:
+    """Brings the weights up to date, or refuses one that comes from code that we do not know."""
+    before = dict(vars(module))
+    refresh_weights(module)
+    for name, value in before.items():
+        if re.fullmatch(r"(weight|bias)_.h_l\d+(_reverse)?", name) and value is getattr(
+            module, name
+        ):
+            expected = "weights that are parameters, or pruned or normalised by torch.nn.utils"
+            raise ValueError(f"module must have {expected}, got a plain tensor as {name}")
+
+
 class _Variational(Stack):
     skips = False
     _twin: ClassVar[type[nn.LSTM] | type[nn.GRU]]
@@ -49,7 +64,8 @@ class _Variational(Stack):
 
         `input` is (T, B, I), (B, T, I) with `batch_first`, (T, I), or a `PackedSequence`. `mask`
         has the shape of `input` without I, and is 0 or False at padding. Such a step keeps its
-        state and outputs it, whatever `input` holds there.
+        state and outputs it, whatever `input` holds there. A value but 0 or 1 is an error; on a
+        GPU or under a transform it makes that sample NaN.
         """
         given = Sequences(input, mask, self.input_size, self.batch_first)
         output, state = self._run(given.input, hx, None, given.mask)
@@ -65,13 +81,18 @@ class _Variational(Stack):
         return self._step(input, hx, None, mask)
 
     @classmethod
+    @torch.inference_mode(False)  # so that computed weights show whether they are trained
     def from_torch(
         cls: type[_Self], module: nn.LSTM | nn.GRU, dropout: float | tuple[float, float] = (0, 0)
     ) -> _Self:
-        """A copy of torch's module, with this `dropout` in place of its own between layers."""
+        """A copy of torch's module, with this `dropout` in place of its own between layers.
+
+        A pruned or normalised weight becomes a plain parameter with its present value.
+        """
         check_type("module", module, cls._twin)
         if module.proj_size:
             raise ValueError(f"module must have a proj_size of 0, got {module.proj_size}")
+        _refresh(module)
         like: Any = module.weight_ih_l0
         ours = cls(**_settings(module), dropout=dropout, device="meta", dtype=like.dtype)
         for mine, theirs in _twins(ours.to_empty(device=like.device), module):
@@ -79,9 +100,10 @@ class _Variational(Stack):
             mine.requires_grad_(theirs.requires_grad).detach().copy_(value)
         return ours.train(module.training)
 
+    @torch.inference_mode(False)
     def to_torch(self) -> Any:
         """A copy as torch's module, without dropout."""
-        like = next(self.parameters())
+        like = self._cells()[0]()["w_ih"]
         module = self._twin(**_settings(self), device="meta", dtype=like.dtype)
         for mine, theirs in _twins(self, module.to_empty(device=like.device)):
             value = mine.detach().transpose(1, -1).flatten(0, 1)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .arguments import in_working_precision, named_state
 from .layer import handed_over, run_layer
-from .sequences import boolean_mask
+from .sequences import checked_mask
 from .through_time import Layer
 from structops.runtime.arguments import (
     check_integer,
@@ -185,6 +185,9 @@ class Stack(nn.Module):
         for name in given:
             check_shape(name, tensors[name], shape)
         h, *c = [tensors[name].unbind() for name in state] or [x.new_zeros(shape).unbind()] * 2
+        if mask is not None and mask.dtype != torch.bool:  # its values could not be checked
+            odd, mask = ((mask != 0) & (mask != 1)).any(0).unsqueeze(-1), mask.bool()
+            h = tuple(start.masked_fill(odd, math.nan) for start in h)
         far = h if hidden_skip is None else tensors["hidden_skip"].unbind()
         noises = noises or self._draw(cells, input.shape[1:-1])
         last_h, last_c, outputs = [], [], []
@@ -218,7 +221,7 @@ class Stack(nn.Module):
             raise shape_error("input", f"(batch, {self.input_size}) or ({self.input_size},)", input)
         if self.skips and hidden_skip is None:
             hidden_skip = input.new_zeros(self.num_layers, *input.shape[:-1], self.hidden_size)
-        mask, noises = boolean_mask(mask, input), self._held_noise(input)
+        mask, noises = checked_mask(mask, input), self._held_noise(input)
         mask = None if mask is None else mask[None]
         output, state = self._run(input[None], hx, noises, mask, hidden_skip=hidden_skip)
         return output.squeeze(0).clone(), state

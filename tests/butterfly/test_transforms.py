@@ -1,5 +1,7 @@
 """The exact transforms against torch.fft and SciPy, and permutations."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import assert_agree, kernels_run_by, needs_gpu
@@ -42,6 +44,15 @@ def test_circulant_and_toeplitz(rows, dtype):
         pairs.append((transforms.toeplitz(column, row), scipy_linalg.toeplitz(column, row)))
     for module, matrix in pairs:
         assert_agree(module.to_dense(), torch.tensor(matrix), 1e-13)
+
+
+@pytest.mark.parametrize("name", ["fft", "dct", "hadamard"])
+def test_a_cast_keeps_an_untrained_transform_exact_and_a_trained_one_as_it_is(name):
+    build = partial(getattr(transforms, name), 32, True)
+    assert build().half().double().to_dense().equal(build(dtype=torch.float64).to_dense())
+    module = build()
+    twiddle = module.butterfly.twiddle.detach().mul_(1.5).clone()
+    assert module.double().butterfly.twiddle.equal(twiddle)
 
 
 def test_a_power_of_two_needs_no_padding():

@@ -104,3 +104,8 @@ def test_plot_draws_the_chosen_channels():
 def test_bad_arguments(options, error):
     with pytest.raises(error, match=f"^{next(iter(options))}.* got "):
         LearnedNonlin(**{"num_channels": 3} | options)
+
+
+def test_an_init_that_misses_zero_is_refused_at_any_scale():
+    with pytest.raises(ValueError, match=r"^init must have f\(0\) = 0"):
+        LearnedNonlin(1, init=lambda x: 1e-8 * x.sigmoid())

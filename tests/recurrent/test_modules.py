@@ -6,8 +6,9 @@ import pytest
 import torch
 from support import assert_agree, kernels_run_by, needs_jit
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune, spectral_norm
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._pytree import tree_leaves, tree_map
 
 from structops.nn import VarGRU, VarLSTM, VarSkipGRU, VarSkipLSTM
@@ -261,6 +262,52 @@ def test_pruning_a_cell():
     assert (module.cell0.weight_hh_orig.grad != 0).equal(module.cell0.weight_hh_mask.bool())
     torch.optim.SGD(module.parameters(), 0.1).step()
     assert_agree(module.to_torch()(x), module.eval()(x))
+
+
+@each_twin
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module, name: prune.l1_unstructured(module, name, 0.5),
+        lambda module, name: WeightNorm.apply(module, name, 0),
+        spectral_norm,
+        parametrizations.weight_norm,
+    ],
+    ids=["prune", "weight_norm", "spectral_norm", "parametrised"],
+)
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_conversion_takes_computed_weights_as_they_are_now(kind, twin, change):
+    theirs, x = twin(INPUTS, H, dtype=torch.float32).eval(), torch.randn(T, B, INPUTS)
+    for name in ("weight_ih_l0", "weight_hh_l0"):
+        change(theirs, name)
+    with torch.no_grad():
+        for parameter in theirs.double().parameters():
+            parameter += torch.rand_like(parameter)
+        ours = kind.from_torch(theirs)
+    assert all(parameter.requires_grad for parameter in ours.parameters())
+    assert_agree(tree_leaves(ours(x)), tree_leaves(theirs(x)))
+
+
+def test_conversion_refuses_a_weight_that_other_code_computes():
+    theirs = nn.GRU(INPUTS, H)
+    weight = theirs.weight_hh_l0
+    del theirs.weight_hh_l0
+    theirs.weight_hh_l0 = 2 * weight
+    with pytest.raises(ValueError, match=r"^module must have weights .* got .* weight_hh_l0"):
+        VarGRU.from_torch(theirs)
+
+
+@each_kind
+@pytest.mark.parametrize("odd", [0.5, -math.inf, math.nan])
+def test_a_mask_that_cannot_be_read_spoils_only_the_sample_that_is_not_0_or_1(kind, odd):
+    module, mask = build(kind, **DEEP), torch.rand(T, B).round()
+    args, hx = inputs(module)
+    expected = tree_leaves(module(*args, hx, mask=mask))
+    mask[2, 1] = odd
+    found = torch.func.vmap(lambda m: module(*args, hx, mask=m))(mask[None])
+    for [ours], right in zip(tree_leaves(found), expected, strict=True):
+        assert ours[:, 1].isnan().all()
+        assert_agree(ours[:, ::2], right[:, ::2])
 
 
 @each_kind
