@@ -30,22 +30,34 @@ class _Sum(torch.autograd.Function):
 class Processes:
     """A module's `process_group`, or `None` for this process alone.
 
-    A group can be neither copied nor pickled. A copy shares it, and an unpickled module has none.
+    A group can be neither copied nor pickled. A copy shares it. An unpickled module has lost it,
+    and sums only in a process that is alone.
     """
+
+    lost = False
 
     def __init__(self, group: Any = None) -> None:
         if group is not None:
             check_type("process_group", group, distributed.ProcessGroup)
         self.group = group
 
+    def _alone(self) -> bool:
+        in_job = self.lost and distributed.is_available() and distributed.is_initialized()
+        if in_job and distributed.get_world_size() > 1:
+            raise RuntimeError(
+                "this module's process_group was lost in pickling, so it would see only this "
+                "process's data. Build the module anew, and give it this one's state_dict."
+            )
+        return self.group is None
+
     def sum(self, term: Tensor) -> Tensor:
         """The sum of each process's `term`. It is differentiable."""
-        total: Tensor = term if self.group is None else _Sum.apply(term, self.group)
+        total: Tensor = term if self._alone() else _Sum.apply(term, self.group)
         return total
 
     def count(self, own: int, device: torch.device) -> int:
         """The sum of each process's number. With a group, it waits for the device."""
-        return own if self.group is None else int(self.sum(torch.tensor(own, device=device)))
+        return own if self._alone() else int(self.sum(torch.tensor(own, device=device)))
 
     def checked_sum(self, name: str, compute: Callable[[], Tensor], device: torch.device) -> Tensor:
         """The sum of each `compute()`. If one raises then all do, and none is left waiting."""
@@ -62,4 +74,4 @@ class Processes:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Processes, ()
+        return Processes, (), {"lost": self.lost or self.group is not None}

@@ -56,8 +56,13 @@ def check_whitening(sizes):
     part.backward(g.split(sizes)[RANK])
     assert_close([part, own.grad], [y.split(sizes)[RANK], x.grad.split(sizes)[RANK]])
     assert_close(shared.state_dict(), whole.state_dict())
-    if RANK == 0:  # neither of these may wait for the other process
-        assert_close(pickle.loads(pickle.dumps(shared))(x), y)
+    if RANK == 0:  # none of these may wait for the other process
+        unpickled = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(shared))))
+        with pytest.raises(RuntimeError, match="process_group was lost"):
+            unpickled(x)
+        assert_close(unpickled.state_dict(), whole.state_dict())
+        assert_close(unpickled.eval()(x), whole.eval()(x))
+        assert_close(pickle.loads(pickle.dumps(whole)).train()(x), y)
         assert_close(shared.eval()(x), whole.eval()(x))
 
 
