@@ -9,8 +9,9 @@ __all__ = ['HALF_DTYPES', 'check_type', 'check_integer', 'as_float', 'check_numb
 
 # %% ../../nbs/runtime/05_arguments.ipynb #7c20e5ae
 import math
+import sys
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral, Rational, Real
 from typing import Any
 
 import torch
@@ -27,16 +28,23 @@ def check_type(name: str, value: object, expected: type) -> None:
         raise TypeError(f"{name} must be a {expected.__name__}, got {got}")
 
 
+def _shown(number: Any) -> str:
+    """An integer for a message. Python refuses to print very long ones."""
+    if isinstance(number, int) and abs(number) >= 10**30:
+        return f"about {'-' * (number < 0)}1e{round(math.log10(abs(number)))}"
+    return f"{number}"
+
+
 def check_integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1) -> int:
     """`value` as an integer from `least` to `most`. It may be NumPy's or symbolic, but no bool."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
     if number < least:
-        raise ValueError(f"{name} must be at least {least}, got {number}")
+        raise ValueError(f"{name} must be at least {least}, got {_shown(number)}")
     # An upper bound on a symbolic size would become a constraint of the exported program.
     if not isinstance(number, torch.SymInt) and number > most:
-        raise ValueError(f"{name} must be at most {most}, got {number}")
+        raise ValueError(f"{name} must be at most {most}, got {_shown(number)}")
     return number  # type: ignore[no-any-return]
 
 
@@ -44,6 +52,8 @@ def as_float(name: str, value: Any) -> float:
     """`value`, which may be any real number but a bool, as a float."""
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if isinstance(value, Rational) and not -sys.float_info.max <= value <= sys.float_info.max:
+        raise ValueError(f"{name} must fit a float64, got {_shown(int(value))}")
     return float(value)
 
 

@@ -36,16 +36,17 @@ def _is_number(tensor: Tensor | None) -> bool:
     return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _call(kernel: Kernel, args: Sequence[Any], like: Tensor) -> Any:
-    try:
-        return kernel(*args)
-    except RuntimeError as error:
-        if like.is_cuda and "structops cannot allocate" in str(error):
-            if not torch.cuda.is_current_stream_capturing():
-                torch.cuda.current_stream(like.device).query()  # raises if the cause was a fault
-            # The type and the words that batch-size finders look for.
-            raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
-        raise
+def _is_refusal(error: RuntimeError) -> bool:
+    """Whether a binding turned its arguments down. The stable ABI carries only an error's words."""
+    return "structops kernel needs " in str(error)
+
+
+def _raise_if_out_of_memory(error: RuntimeError, like: Tensor) -> None:
+    if like.is_cuda and "structops cannot allocate" in str(error):
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(like.device).query()  # raises if the cause was a fault
+        # The type and the words that batch-size finders look for.
+        raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
 
 
 _choices: OrderedDict[int, str] = OrderedDict()  # by a token's address, the latest last
@@ -91,8 +92,12 @@ class Kernels:
         if kernel and self._wanted(args, choice):
             try:
                 return kernel(*values)
-            except RuntimeError:  # a binding refuses bad input, and the long way says what is wrong
-                pass
+            except RuntimeError as error:
+                if _is_refusal(error):
+                    return None  # the long way says what is wrong
+                self.rules.shape(*args)  # a sparse or meta tensor never reaches the binding
+                _raise_if_out_of_memory(error, like)
+                raise
         return None
 
     def _run(
@@ -103,9 +108,11 @@ class Kernels:
         check = self.rules.check if self.rules.check and like.is_cpu else lambda *_: None
         if kernel := self.native(name, args, choice):
             try:
-                return _call(kernel, values, like)
-            except RuntimeError:
-                check(*args)
+                return kernel(*values)
+            except RuntimeError as error:
+                if _is_refusal(error):
+                    check(*args)
+                _raise_if_out_of_memory(error, like)
                 raise
         check(*args)
         return _as_kernel(*pure)

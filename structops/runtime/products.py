@@ -29,7 +29,10 @@ def _shape(a: Tensor, b: Tensor) -> list[Spec]:
 
 
 def _unexpanded(x: Tensor) -> Tensor:
-    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride()[:-2])]
+    for dim, stride in enumerate(x.stride()[:-2]):
+        if stride == 0 and x.shape[dim] > 1:
+            x = x.narrow(dim, 0, 1)
+    return x
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ def _summed_product(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
     if a.shape[:-2] == b.shape[:-2] == shape[:-2]:
         return _matmul(a, b)
     rank = max(a.dim(), b.dim())
-    a, b = a[(None,) * (rank - a.dim())], b[(None,) * (rank - b.dim())]
+    a, b = (x.reshape((1,) * (rank - x.dim()) + x.shape) for x in (a, b))
     sizes = [1] * (rank - len(shape)) + list(shape)
     summed = [d for d in range(rank - 2) if sizes[d] == 1]
     kept = [d for d in range(rank - 2) if d not in summed]
@@ -96,7 +99,7 @@ class _Eager(torch.autograd.Function):
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not nothing_intercepts((a, b)):
-        return _operator(a, b)  # type: ignore[no-any-return]
+        return _operator.op(a, b)  # type: ignore[no-any-return]
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         return _Eager.apply(a, b)  # type: ignore[no-any-return]
     return _product(a, b)

@@ -9,7 +9,6 @@ __all__ = ['Autocast', 'Operator', 'register']
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import contains
 from typing import Any, Literal
 
@@ -17,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .arguments import check_integer, check_type
+from .arguments import as_float, check_integer, check_type
 from .backends import backend, current_backend
 from structops.runtime.internals import (
+    AUTOCAST_KEYS,
     below_autograd,
     in_forward_mode,
     in_transform,
@@ -29,7 +29,6 @@ from .kernels import Kernels
 from .rules import Gradients, Rules, Spec, as_tuple, autocast_device, from_tuple
 
 Autocast = Literal["product", "float32"] | None
-_AUTOCAST_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 _PLAIN_TYPES: dict[str, tuple[type, ...]] = {"Tensor": (Tensor, torch.nn.Parameter), "str": (str,)}
 _PLAIN_TYPES |= {"bool": (bool,), "int": (int,), "SymInt": (int,), "float": (float,)}
 _PLAIN_TYPES |= {f"{kind}?": (*types, type(None)) for kind, types in _PLAIN_TYPES.items()}
@@ -79,15 +78,23 @@ class Operator:
         library.impl(name, self._autograd, "Autograd")
         for key in ("NestedTensorCPU", "NestedTensorCUDA"):  # for the shape function to refuse
             library.impl(name, k.forward, key)
-        for device, key in _AUTOCAST_KEYS.items():
-            library.impl(name, partial(self._autocast, device), f"Autocast{key}")
+        for key in AUTOCAST_KEYS:
+            library.impl(name, self._autocast, key)
 
     def __call__(self, *args: Any) -> Any:
         if not torch.compiler.is_compiling() and self._is_plain(args):
-            if self._wants_gradient(args):
-                return _HandDerived.apply((self, True), *args)
-            return self.below_autograd(args, plain=True)
-        # The dispatcher would turn a wrong type into a RuntimeError, or into True.
+            try:
+                if self._wants_gradient(args):
+                    return _HandDerived.apply((self, True), *args)
+                return self.below_autograd(args, plain=True)
+            except (RuntimeError, ValueError):
+                self._check_types(args)
+                raise
+        self._check_types(args)
+        return self.op(*args)
+
+    def _check_types(self, args: Sequence[Any]) -> None:
+        """The dispatcher would turn a wrong type or a huge integer into a RuntimeError, or True."""
         for (kind, name), value in zip(self.arguments, args, strict=True):
             if value is None and kind[-1] == "?":
                 continue
@@ -97,7 +104,11 @@ class Operator:
                 check_type(name, value, bool)
             elif kind in ("int", "int?", "SymInt", "SymInt?"):
                 check_integer(name, value)
-        return self.op(*args)
+            elif kind in ("int[]", "SymInt[]"):
+                for item in value:
+                    check_integer(name, item)
+            elif kind in ("float", "float?") and isinstance(value, int):
+                as_float(name, value)
 
     def _is_plain(self, args: tuple[Any, ...]) -> bool:
         return all(map(contains, self.plain_types, map(type, args))) and nothing_intercepts(args)
@@ -110,10 +121,11 @@ class Operator:
         return False
 
     def _transformed(self, *args: Any) -> Any:
-        device = autocast_device(args)
-        return self._autocast(device, *args) if device else self.rules.differentiable(args)
+        return self._autocast(*args) if autocast_device(args) else self.rules.differentiable(args)
 
-    def _autocast(self, device: str, *args: Any) -> Any:
+    def _autocast(self, *args: Any) -> Any:
+        devices = (autocast_device([arg]) for arg in args if isinstance(arg, Tensor))
+        device = next(filter(None, devices))
         dtype = torch.get_autocast_dtype(device) if self.autocast == "product" else torch.float32
 
         def cast(arg: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd.functional import jacobian
 from torch.func import grad, jacfwd, vmap
 from torch.profiler import ProfilerActivity, profile
 
@@ -32,10 +33,19 @@ def operands(shapes, dtype=torch.float32):
 def test_values_and_derivatives(shapes, dtype):
     a, b = operands(shapes, dtype)
     torch.testing.assert_close(full_matmul(a, b).mul_(2), 2 * a @ b)
-    assert torch.autograd.gradcheck(full_matmul, (a, b), check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(
-        full_matmul, (a, b), check_fwd_over_rev=True, fast_mode=True
-    )
+    options = {"check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(full_matmul, (a, b), check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(full_matmul, (a, b), check_fwd_over_rev=True, **options)
+
+
+def test_a_vectorised_jacobian_can_be_differentiated():
+    a, b = operands([(3, 4), (2, 4, 2)], torch.float64)
+
+    def gradient(f):
+        by_a, _ = jacobian(f, (a, b), create_graph=True, vectorize=True)
+        return torch.autograd.grad(by_a.square().sum(), b)
+
+    torch.testing.assert_close(gradient(full_matmul), gradient(torch.matmul))
 
 
 def test_expanded_operands():
