@@ -7,7 +7,7 @@ __all__ = ['OPERATORS', 'MODULES']
 
 # %% ../../nbs/tools/24_affine_rows.ipynb #b3b43c4f
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -24,8 +24,8 @@ def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: 
 
 def _matrices(source: Source) -> Arguments:
     m, k, n = source.size(1, 16, 2, 7), source.size(1, 16, 4, 3), source.size(1, 16, 9, 2, 5)
-    sides = (m, n), (m, k), (k, n)
-    tensors = (source.randn(*source.batch, *side, scale=k**-0.25) for side in sides)
+    sides = (source.data, m, n), (source.data, m, k), (source.randn, k, n)
+    tensors = (draw(*source.batch, *side, scale=k**-0.25) for draw, *side in sides)
     return *tensors, source.pick([0.0, 1.0, 0.5]), source.pick([1.0, -1.5])
 
 
@@ -61,7 +61,7 @@ def _dense_grid(theta: Tensor, size: tuple[int, ...], corners: bool, scale: floa
 def _thetas(source: Source) -> Arguments:
     plane = (source.size(1, 40, 5), source.size(1, 2, 70, 16, 11))
     size = (*[source.size(1, 3)] * source.pick([1, 0]), *plane)
-    theta = source.randn(*source.batch, len(size), len(size) + 1)
+    theta = source.data(*source.batch, len(size), len(size) + 1)
     return theta, size, source.pick([True, False]), 1.0
 
 
@@ -86,9 +86,9 @@ def _picks(source: Source) -> Arguments:
     generator = torch.Generator().manual_seed(source.seed)
     indices = torch.randint(V, (*source.batch, K), generator=generator)
     return (
-        source.randn(*source.batch, E),
+        source.data(*source.batch, E),
         source.randn(V, E, scale=E**-0.5),
-        source.randn(V) if source.pick([False, True]) else None,
+        source.data(V) if source.pick([False, True]) else None,
         indices.to(source.device, source.pick([torch.int32, torch.int64])),
     )
 
@@ -119,15 +119,16 @@ def _softmax(scores: Tensor, log_noise: Tensor) -> Tensor:
 
 
 def _by_probabilities(nce: bool, scores: Tensor, log_noise: Tensor) -> Tensor:
-    p, q = (scores - 0.5).exp(), (scores.shape[-1] - 1) * log_noise.exp()
+    """In logarithms, as a probability leaves the range at a score of 710."""
+    p, q = scores - 0.5, math.log(scores.shape[-1] - 1) + log_noise
     if nce:
-        return (p + q).log().sum(-1) - p[..., 0].log() - q[..., 1:].log().sum(-1)
-    return ((p / q).sum(-1) / (p / q)[..., 0]).log()
+        return (p.logaddexp(q) - torch.cat([p[..., :1], q[..., 1:]], -1)).sum(-1)
+    return reduce(torch.logaddexp, (p - q).unbind(-1)) - (p - q)[..., 0]
 
 
 def _scores(source: Source) -> Arguments:
     shape = *source.batch, source.size(2, 101, 6)
-    return source.randn(*shape), source.randn(*shape) - math.log(shape[-1])
+    return source.data(*shape), source.randn(*shape) - math.log(shape[-1])
 
 
 def _bad_scores(source: Source) -> list[BadCall]:
@@ -161,6 +162,7 @@ OPERATORS = [
         ),
         bad_calls=_bad_matrices,
         batch_dims=lambda *_: (0, 0, 0, None, None),
+        sample_dims=2,
         multiply_adds={
             "baddbmm": lambda input, batch1: with_backward(input.numel() * batch1.shape[-1])
         },
@@ -186,16 +188,18 @@ OPERATORS = [
             theta, [len(theta), 1, *size], corners
         ),
         batch_dims=lambda *_: (0, None, None, None),
+        sample_dims=2,
         autocast="float32",
     ),
     _row(
         "affine_grid",
         variant="legacy, with a scaled gradient",
         function=_legacy,
-        sample=lambda source: (source.randn(*source.batch, 2, 3),),
+        sample=lambda source: (source.data(*source.batch, 2, 3),),
         oracle=lambda theta: _on_base_grid(theta, _LEGACY_AXES, 0.25, xy=False),
         bad_calls=lambda source: [BadCall((source.randn(3, 3, 4),), ValueError, "theta")],
         batch_dims=lambda _: (0,),
+        sample_dims=2,
         autocast="float32",
         approximate=True,
         exceptions={"Gradients": "`grad_scale` and `lr` multiply them, in forward mode too."},

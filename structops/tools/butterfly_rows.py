@@ -87,26 +87,26 @@ def _size(source: Source) -> int:
 def _multiply_sample(source: Source) -> Arguments:
     n, nstack, nblocks = _size(source), source.pick([1, 2, 3]), source.pick([1, 2, 3])
     twiddle = source.randn(nstack, nblocks, n.bit_length() - 1, n // 2, 2, 2, scale=0.5**0.5)
-    x = source.randn(*source.batch, source.pick([1, nstack]), source.pick([n, n - 1, n // 2 + 1]))
+    x = source.data(*source.batch, source.pick([1, nstack]), source.pick([n, n - 1, n // 2 + 1]))
     return twiddle, x, source.pick([True, False]), source.pick([None, n - 1, n // 2 + 1])
 
 
 def _tied_sample(source: Source) -> Arguments:
     n = _size(source)
     twiddle = source.randn(source.pick([1, 2, 3]), n - 1, 2, 2, scale=0.5**0.5)
-    return twiddle, source.randn(*source.batch, n), source.pick([True, False])
+    return twiddle, source.data(*source.batch, n), source.pick([True, False])
 
 
 def _levels_backward_sample(source: Source) -> Arguments:
     twiddle, x, increasing = _tied_sample(source)
     shape = (x.shape[-1].bit_length(), *source.batch, len(twiddle), x.shape[-1])
     grad = source.randn(*(shape if source.pick([False, True]) else shape[1:]))
-    return grad, twiddle, source.randn(*shape), increasing
+    return grad, twiddle, source.data(*shape), increasing
 
 
 def _factor_sample(source: Source) -> Arguments:
     m = _size(source) - source.pick([0, 1])
-    return source.randn(2, 2, m, scale=0.5**0.5), source.randn(*source.batch, 2, m)
+    return source.randn(2, 2, m, scale=0.5**0.5), source.data(*source.batch, 2, m)
 
 
 def _multiply_bad(source: Source) -> list[BadCall]:
@@ -194,6 +194,8 @@ def _pairs_row(row: Row) -> Row:
         sample=partial(on_pairs, row.sample),
         bad_calls=partial(on_pairs, row.bad_calls),
         oracle=oracle,
+        sample_dims=row.sample_dims + 1,
+        rounded_twice=(),
         huge=None,
         dtypes=REAL,
         autocast=None,
@@ -222,6 +224,7 @@ _UNTIED = _row(
     _multiply_oracle,
     _multiply_bad,
     batch_dims=lambda *_: (None, 0, None, None),
+    sample_dims=2,
     multiply_adds={f"butterfly_multiply{k}": _chain_work for k in ("", "_tied", "_intermediate")},
     huge=lambda s: (
         s.randn(1, 1, 10, 512, 2, 2, scale=0.5**0.5),
@@ -246,6 +249,10 @@ _WITH_PAIRS = [
         _tied_bad,
         batch_dims=lambda *_: (None, 0, None),
         output_batch_dims=(1,),
+        rounded_twice=(1,),
+        exceptions={
+            "Dtypes": "In half precision, the twiddles' gradient is computed from rounded levels."
+        },
         huge=_tied_huge,
     ),
     _row(
@@ -255,6 +262,7 @@ _WITH_PAIRS = [
         _levels_backward_bad,
         batch_dims=lambda grad, _, saved, __: (int(grad.dim() == saved.dim()), None, 1, None),
         output_batch_dims=(None, 0),
+        sample_dims=2,
         huge=lambda s: (
             s.randn(*s.batch, 1, 1024),
             _tied_huge(s)[0],
@@ -275,6 +283,7 @@ _WITH_PAIRS = [
         _factor_oracle,
         _factor_bad,
         batch_dims=lambda *_: (None, 0),
+        sample_dims=2,
         multiply_adds={"butterfly_factor_mult": lambda input: with_backward(2 * input.numel())},
         huge=lambda s: (s.randn(2, 2, 512), s.randn(*s.batch, 2, 512)),
     ),

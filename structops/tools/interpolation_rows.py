@@ -39,7 +39,7 @@ def _product(source: Source, transposed: bool = False) -> Arguments:
         source.size(1, 2, 7, 37, 11),
     )
     W = sparse(source, rows, source.size(1, 16, 4, 3), size)
-    rhs = source.randn(*source.batch, rows if transposed else size, columns)
+    rhs = source.data(*source.batch, rows if transposed else size, columns)
     return (*W, rhs, size) if transposed else (*W, rhs)
 
 
@@ -47,7 +47,7 @@ def _sandwich(source: Source) -> Arguments:
     rows, m, n = source.size(1, 21), source.size(1, 9), source.size(12, 3)
     left, right = sparse(source, source.size(30, 10), 4, m), sparse(source, rows, 2, n)
     base = source.randn(*source.batch, m, n, scale=n**-0.5)
-    return base, *left, *right, source.randn(*source.batch, rows, source.size(1, 11))
+    return base, *left, *right, source.data(*source.batch, rows, source.size(1, 11))
 
 
 def _dense_sandwich(
@@ -125,11 +125,11 @@ def _dense_cubic(grids: list[Tensor], points: Tensor) -> Tensor:
 
 
 def _points(source: Source) -> Arguments:
-    """Points that are still on the grid if doubled. Cells are powers of two, and so exact."""
+    """Points that are still on the grid if doubled. At scale 1, the grids are exact."""
     d = source.pick([4, 3, 1, 2])
     grids = [torch.arange(-2.0 - a, 4 + 2 * a, device=source.device) / 2 for a in range(d)]
     points = source.randn(*source.batch, source.size(1, 40, 5), d).tanh() * 0.6 + 0.125
-    return grids, points
+    return [grid * source.scale for grid in grids], points * source.scale
 
 
 def _bad_points(source: Source) -> list[BadCall]:
@@ -154,6 +154,7 @@ _row = partial(
     Row,
     family="interpolation",
     batch_dims=lambda *args: tuple(0 if isinstance(arg, Tensor) else None for arg in args),
+    sample_dims=2,
     dtypes=REAL,
     autocast="float32",
 )

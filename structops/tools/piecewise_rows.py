@@ -43,11 +43,12 @@ _LOG_SPACINGS = (-1.0, -0.5, 0.0, 0.25)
 
 def draw(source: Source, shape: tuple[int, ...], channels: int, N: int) -> tuple[Tensor, Tensor]:
     """An input that reaches every piece and touches no knot, and parameters for it."""
-    x, params = source.randn(*shape, scale=N / 5), source.randn(channels, N + 1)
-    params[:, 0] = params.new_tensor(_LOG_SPACINGS)[(params[:, 0].abs() * 8).long() % 4]
-    for log_spacing in _LOG_SPACINGS:
+    x, params = source.data(*shape, scale=N / 5), source.randn(channels, N + 1)
+    log_spacings = params.new_tensor([value + math.log(source.scale) for value in _LOG_SPACINGS])
+    params[:, 0] = log_spacings[(params[:, 0].abs() * 8).long() % 4]
+    for log_spacing in log_spacings.tolist():
         t = x.double() / math.exp(log_spacing)
-        x = x.masked_fill((t - t.round()).abs() < 1e-4, 0.3)
+        x = x.masked_fill((t - t.round()).abs() < 1e-4, 0.3 * source.scale)
     return x, params
 
 

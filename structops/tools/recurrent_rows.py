@@ -58,16 +58,17 @@ def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -
     def maybe(tensor: Tensor) -> Any:
         return tensor.to(source.device) if source.pick([False, True, True]) else None
 
+    small, large = min(source.scale, 1), max(source.scale, 1)
     index = torch.randint(T + 1, (T, *batch), generator=generator)
     return Layer(
-        randn(T, *batch, inputs),
-        randn(*batch, H),
-        randn(G, inputs, H, scale=inputs**-0.5),
+        source.data(T, *batch, inputs),
+        randn(*batch, H, scale=small),
+        randn(G, inputs, H, scale=inputs**-0.5 / large),
         randn(G, K, H, scale=K**-0.5),
-        randn(*batch, H) if lstm else None,
-        randn(*batch, H) if skips else None,
-        maybe(randn(G, H)),
-        maybe(randn(G, H)),
+        randn(*batch, H, scale=small) if lstm else None,
+        randn(*batch, H, scale=small) if skips else None,
+        maybe(randn(G, H, scale=small)),
+        maybe(randn(G, H, scale=small)),
         maybe(randn(G, *batch, inputs, scale=0.7)),
         maybe(randn(G, *batch, K, scale=0.7)),
         maybe(torch.rand(T, *batch, generator=generator) < 0.8),

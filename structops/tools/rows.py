@@ -21,7 +21,10 @@ Arguments = tuple[Any, ...]
 
 @dataclass
 class Source:
-    """Where a sample's tensors and choices come from. No size should be above `largest`."""
+    """Where a sample's tensors and choices come from.
+
+    No size should be above `largest`. `scale` is the size of the data, as opposed to the weights.
+    """
 
     dtype: torch.dtype = torch.float32
     batch: tuple[int, ...] = (3,)
@@ -29,6 +32,7 @@ class Source:
     seed: int = 0
     choose: Callable[[Sequence[Any]], Any] | None = None
     device: torch.device | str = "cpu"
+    scale: float = 1.0
 
     def __post_init__(self) -> None:
         self._random = random.Random(self.seed)
@@ -50,6 +54,10 @@ class Source:
         """Gaussian numbers, the same on every device, without touching the global random state."""
         values = torch.randn(shape, dtype=self.dtype, generator=self._generator)
         return (values if scale == 1 else values * scale).to(self.device)
+
+    def data(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """Gaussian numbers at this source's scale."""
+        return self.randn(*shape, scale=scale * self.scale)
 
 
 def with_backward(count: float, factor: float = 2) -> tuple[float, float]:
@@ -98,6 +106,7 @@ class Row:
     - `oracle(*args)` is an independent, dense and differentiable way to the same result.
     - `bad_calls(source)` lists wrong shapes and values; wrong types and devices are tried anyway.
     - `batch_dims(*args)` and `output_batch_dims` say where the batch starts in each, if it has one.
+    - `sample_dims` is how many dimensions follow the batch in the first argument that has one.
     - `huge(source)` draws arguments with long rows, for a test to repeat past 2^31 elements.
     - `kernels` are those that a forward and backward run, if not `<name>` and `<name>_vjp`.
     - `multiply_adds` has, by kernel, a function of some of its arguments that counts those of the
@@ -105,6 +114,8 @@ class Row:
     - `peer` is the usual way to the same result in plain torch, if the derivation is not.
     - `plain` says that it is written in torch's own operators, and has no kernel.
     - `approximate` says that the gradient is the oracle's by definition, and not the result's.
+    - `rounded_twice` lists the results, outputs and then gradients, that in half precision are
+      computed from a rounded one.
     - `structured` says that arguments stop being valid if their rows or columns are repeated.
     - `exceptions` gives, by topic of the contract, what does not hold and why.
     - `ran_on` names the GPUs on which its CUDA kernels have passed the test suite.
@@ -118,6 +129,7 @@ class Row:
     bad_calls: Callable[[Source], list[BadCall]]
     batch_dims: Callable[..., tuple[int | None, ...]]
     output_batch_dims: tuple[int | None, ...] = (0,)
+    sample_dims: int = 1
     huge: Callable[[Source], Arguments] | None = None
     dtypes: tuple[torch.dtype, ...] = REAL + COMPLEX
     autocast: str | None = "product"
@@ -127,6 +139,7 @@ class Row:
     peer: Callable[..., Any] | None = None
     plain: bool = False
     approximate: bool = False
+    rounded_twice: tuple[int, ...] = ()
     structured: bool = False
     cases: Sequence[Case] = ()
     exceptions: Mapping[str, str] = field(default_factory=dict)

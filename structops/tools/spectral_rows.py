@@ -32,11 +32,11 @@ def _symmetric(source: Source) -> Tensor:
         Q = torch.linalg.qr(torch.eye(2) + draw.randn(*Q.shape, scale=0.1).tanh() / 3)[0]
     values = torch.arange(1, n + 1) + draw.randn(*source.batch, 1, n).tanh() / 5
     matrix = Q * values @ Q.mT
-    return _placed(source, (matrix + matrix.mT) / 2)
+    return _placed(source, (matrix + matrix.mT) / 2 * source.scale)
 
 
-def _saturating(x: Tensor) -> Tensor:
-    return 4 * (x / 8).tanh()
+def _saturating(x: Tensor, unit: float = 1.0) -> Tensor:
+    return 4 * (x / (8 * unit)).tanh()
 
 
 def _with_rank(source: Source) -> Arguments:
@@ -49,7 +49,7 @@ def _iteration(source: Source, known: bool = False) -> Arguments:
     n, draw = source.fitting(1, 32, 64, 16, 2, 3, 11, 37), Source(torch.float64, seed=source.seed)
     v, g = draw.randn(*source.batch, n, 1), draw.randn(*source.batch, n, n, scale=0.2 / n**0.5)
     v = v / v.norm(dim=-2, keepdim=True)
-    matrix = g + (v - g @ v) @ v.mT
+    matrix = (g + (v - g @ v) @ v.mT) * source.scale
     vector = v if known else 2 * v + draw.randn(*v.shape, scale=0.3 / n**0.5)
     vector = vector if source.pick([True, False]) else vector[..., 0]
     return _placed(source, matrix), _placed(source, vector), source.pick([0, 1, 19, 3])
@@ -127,6 +127,7 @@ def _row(name: str, kernels: tuple[str, ...], grad: str = "", **fields: Any) -> 
         "spectral",
         partial(function, grad=grad) if grad else function,
         batch_dims=lambda *args: tuple(0 if isinstance(a, Tensor) else None for a in args),
+        sample_dims=2,
         dtypes=REAL,
         autocast="float32",
         variant=grad and f'grad="{grad}"',
@@ -160,7 +161,7 @@ _eigh_row = partial(
 _map_row = partial(
     _row,
     kernels=("eigh", "spectral_map", "spectral_map_vjp"),
-    sample=lambda source: (_symmetric(source), source.pick([0.0, 0.25])),
+    sample=lambda source: (_symmetric(source), source.pick([0.0, 0.25]) * source.scale),
     bad_calls=_bad(0.0, name="eps", wrong=(-1e-3, torch.nan, torch.inf)),
     exceptions=_DISTINCT,
 )
@@ -206,7 +207,7 @@ OPERATORS = [
     _eigh_row("top_eigh", oracle=_top_eigh, peer=peers.top_eigh, **_RANKED),
     _eigh_row(
         "matrix_function",
-        sample=lambda source: (_symmetric(source), _saturating),
+        sample=lambda source: (_symmetric(source), partial(_saturating, unit=source.scale)),
         oracle=_of_symmetric_part(peers.matrix_function),
         peer=peers.matrix_function,
         bad_calls=_bad(_saturating, name="fn", wrong=(torch.sum,)),

@@ -25,7 +25,7 @@ def _hadamard_oracle(x: Tensor, scale: float) -> Tensor:
 
 def _hadamard_sample(source: Source) -> Arguments:
     n = source.pick([2**k for k in range(source.largest.bit_length())])
-    return source.randn(*source.batch, n), source.pick([1.0, -0.5]) * n**-0.5
+    return source.data(*source.batch, n), source.pick([1.0, -0.5]) * n**-0.5
 
 
 def _hadamard_bad(source: Source) -> list[BadCall]:
@@ -41,7 +41,7 @@ def _ks_oracle(W: Tensor, x: Tensor) -> Tensor:
 def _ks_sample(source: Source) -> Arguments:
     a, d = source.size(1, 3, 2), source.size(1, 2, 4, 8, 16, 19, 6, 3)
     b, c = source.size(1, 4, 33, 16, 7), source.size(1, 4, 33, 16, 5)
-    return source.randn(a, b, c, d, scale=c**-0.5), source.randn(*source.batch, a * c * d)
+    return source.randn(a, b, c, d, scale=c**-0.5), source.data(*source.batch, a * c * d)
 
 
 def _ks_bad(source: Source) -> list[BadCall]:

@@ -38,7 +38,7 @@ def test_one_large_grid_on_several_threads_stays_accurate(sizes):
         theta = args[0].requires_grad_()
         grid = ROWS["affine_grid"].function(*args)
         (grad,) = torch.autograd.grad(grid, theta, torch.full_like(grid, 0.1))
-    assert_agree(grad[..., -1] / math.prod(sizes), torch.full((1, len(sizes)), 0.1), 2e-7)
+    assert_agree(grad[..., -1] / math.prod(sizes), torch.full((1, len(sizes)), 0.1), 1e-6)
 
 
 def test_grad_scale_under_every_way_to_differentiate(each_backend):

@@ -57,8 +57,8 @@ def test_vmap_over_each_argument(row, dtype):
 def test_grad_and_jvp(row, dtype):
     function, oracle, tensors = both(row, dtype)
 
-    def loss(f):
-        return lambda *tensors: sum(y.abs().square().sum() for y in f(*tensors))
+    def loss(f):  # not the squares, whose sum is constant for a unit vector
+        return lambda *tensors: sum((y + 1).abs().pow(4).sum() for y in f(*tensors))
 
     every = tuple(range(len(tensors)))
     assert_agree(grad(loss(function), every)(*tensors), grad(loss(oracle), every)(*tensors))

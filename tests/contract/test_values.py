@@ -8,6 +8,7 @@ from support import (
     assert_agree,
     each_row,
     each_row_in,
+    each_row_on,
     kernels_run_by,
     of_tensors,
     positions,
@@ -17,15 +18,30 @@ from support import (
 
 import structops
 from structops.runtime.rules import as_tuple
-from structops.tools.check import compare, differentiate, in_double, map_tensors
+from structops.tools.check import (
+    Yardstick,
+    compare,
+    differentiate,
+    in_double,
+    map_tensors,
+    scales_for,
+)
 from structops.tools.rows import Source
 
 
 @each_row_in()
 def test_both_paths_agree_with_the_dense_oracle(row, dtype, each_backend):
-    for seed in range(6):
-        args = row.sample(Source(dtype, batch=(5,), largest=128, seed=seed))
+    for seed, scale in enumerate([1] * 5 + scales_for(dtype)):
+        args = row.sample(Source(dtype, batch=(5,), largest=128, seed=seed, scale=scale))
         assert compare(row, args, dense=True).share <= 1, seed
+
+
+@each_row_on("cpu")
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_a_sample_has_its_data_at_the_scale_asked_for(row, scale):
+    plain, scaled = sample(row), sample(row, scale=scale)
+    ratios = [float(scaled[i].norm() / plain[i].norm()) for i in positions(plain)]
+    assert pytest.approx(scale, rel=0.01) in ratios
 
 
 @each_row_in()
@@ -49,9 +65,13 @@ def test_batch_shapes(row, batch, each_backend):
 @pytest.mark.full_on_emulator
 def test_float32_gradients_stay_accurate_over_a_large_batch(row):
     args = sample(row, torch.float32, batch=(100_000,), largest=4)
-    if None not in [row.batch_dims(*args)[i] for i in positions(args)]:
+    dims = [*row.output_batch_dims, *(row.batch_dims(*args)[i] for i in positions(args))]
+    if None not in dims:
         pytest.skip("no gradient is summed over the batch")
-    assert compare(row, args).share <= 1
+    yardstick = Yardstick(row, args)
+    found, _ = differentiate(row.function, args, yardstick.grads)
+    for k, dim in enumerate(dims):
+        assert dim is not None or yardstick.judge(k, found[k]).share <= 1, k
 
 
 @each_row
