@@ -12,6 +12,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -178,9 +179,9 @@ def _device(name: str) -> str:
     return name
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+def _count(most: int, text: str) -> int:
+    if not (text.isdecimal() and 1 <= float(text) <= most):
+        raise argparse.ArgumentTypeError(f"expected an integer from 1 to {most}, got {text!r}")
     return int(text)
 
 
@@ -205,7 +206,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--plot", type=_image_file, metavar="FILE", help="draw the results here")
     bench.add_argument(
         "--threads",
-        type=_count,
+        type=partial(_count, 4096),
         default=torch.get_num_threads(),
         metavar="N",
         help="default: torch's",
@@ -214,7 +215,9 @@ def _parser() -> argparse.ArgumentParser:
     scan = command("sweep", _sweep, "look for sizes at which plain torch is faster")
     scan.add_argument("--device", type=_device, help="default: cuda if there is a GPU, else cpu")
     scan.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
-    scan.add_argument("--points", type=_count, default=24, metavar="N", help="for each operator")
+    scan.add_argument(
+        "--points", type=partial(_count, 100_000), default=24, metavar="N", help="for each operator"
+    )
     scan.add_argument("--compile", action="store_true", help="put all under torch.compile")
     build = command("build", _build, "prebuild the kernels, so that they load without a compiler")
     build.add_argument(

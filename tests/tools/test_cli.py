@@ -119,6 +119,8 @@ def test_check_and_bench_on_a_gpu(tmp_path, capsys):
         ["bench", "--json", "no/such/folder.json"],
         ["bench", "--plot", "plot.txt"],
         ["bench", "--threads", "0"],
+        ["bench", "--threads", "4097"],
+        ["sweep", "--points", "100001"],
         ["bench", "--device", "cuda:99"],
         ["check", "--device", "gpu"],
         ["build", "--device", "meta"],
