@@ -1,4 +1,4 @@
-"""Every public module, as a release built and called it. Entries are added, and never changed."""
+"""Every public module, and how to call it. An entry keeps its key, which names its checkpoints."""
 
 from importlib.util import find_spec
 
@@ -72,6 +72,8 @@ CATALOGUE = {
 if find_spec("gpytorch"):
     CATALOGUE["GridGP"] = _grid_gp, _floats(1)
     CATALOGUE["GridInterpolationKernel"] = _grid_kernel, _floats(5, 1)
+ADAPTED = "OrthogonalButterfly, adapter"
+WITH_STATISTICS = "PCADenoise", "SampledOutput", "ZCANorm"
 
 
 def trained(name):

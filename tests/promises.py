@@ -1,19 +1,24 @@
-"""What releases have promised. Run it to record new names and modules; old ones stay."""
+"""What releases have promised. Run it to record a new release."""
 
+import hashlib
 import inspect
 import json
+import re
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from catalogue import CATALOGUE, output, trained
+from catalogue import ADAPTED, CATALOGUE, WITH_STATISTICS, output, trained
+from packaging.version import Version
 
 import structops
 from structops.tools.cli import _parser
 
 SIGNATURES = Path(__file__).parent / "release" / "signatures.json"
 CHECKPOINTS = SIGNATURES.with_name("checkpoints")
+CHANGELOG = Path(__file__).parent.parent / "CHANGELOG.md"
 SPACES = ["structops", "structops.nn", "structops.transforms"]
 SPACES += ["structops.gp"] * bool(find_spec("gpytorch"))
 
@@ -29,7 +34,7 @@ def signature(function):
 
 
 def signatures():
-    """Of every public function, class, method and command."""
+    """Of every function, class, method and command that the docs show."""
     found = {}
     for space in map(import_module, SPACES):
         for name in space.__all__:
@@ -40,7 +45,7 @@ def signatures():
                 ours = base.__module__.startswith("structops")
                 for method, function in vars(base).items() if ours else ():
                     function = getattr(function, "__func__", function)
-                    if inspect.isfunction(function) and not method.startswith("_"):
+                    if inspect.isfunction(function) and not re.match("_|extra_repr", method):
                         found[f"{name}.{method}"] = signature(function)
     [commands] = [action.choices for action in _parser()._actions if action.choices]
     for name, command in commands.items():
@@ -59,26 +64,115 @@ def broken(old, new):
     return new[: len(positional)] != positional or not still or not set(required) <= set(old)
 
 
-def record():
-    old = json.loads(SIGNATURES.read_text()) if SIGNATURES.exists() else {}
-    new = {k: v for k, v in signatures().items() if k not in old or not broken(old[k], v)}
-    lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((old | new).items())]
-    SIGNATURES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def changes_since(version, changelog):
+    """The bullets of a changelog that stand above the heading of a `version`."""
+    newer, _ = re.split(rf"^## {re.escape(version)}(?!\S)", changelog, maxsplit=1, flags=re.M)
+    return bullets(newer)
 
-    known = {
-        name for file in CHECKPOINTS.glob("*.pt") for name in torch.load(file, weights_only=True)
+
+def bullets(text):
+    """Each outer bullet of some Markdown, with its further lines, on one line."""
+    found = re.findall(r"^[-*] (.*(?:\n(?:\n* .*|[^-*#\n].*))*)", text, flags=re.M)
+    return [" ".join(bullet.split()) for bullet in found]
+
+
+def has_upgrade_step(bullet):
+    return bool(re.search(r"\bUpgrade:\W*\w", bullet))
+
+
+def names(bullet, name):
+    """Whether a bullet has this name in backticks, with or without `structops.` and the like.
+
+    A method needs its class, and a class stands for its methods too.
+    """
+    short = re.sub(r"^structops\.((nn|transforms|gp)\.)?", "", name)
+    spans = re.findall(r"`(?:structops\.)?(?:(?:nn|transforms|gp)\.)?([^`]+)`", bullet)
+    pattern = "|".join(map(re.escape, {short, short.partition(".")[0]}))
+    return any(re.match(rf"({pattern})($|[( ])", span) for span in spans)
+
+
+def unannounced(released, now, changes):
+    """The released names that are gone or broken, and have no upgrade step among the `changes`."""
+    steps = list(filter(has_upgrade_step, changes))
+    return [
+        name
+        for name, old in released.items()
+        if (name not in now or broken(old, now[name])) and not any(names(s, name) for s in steps)
+    ]
+
+
+def releases():
+    """The format number and the version of each release, the latest last."""
+    found = {tuple(file.stem.split("-")[:2]) for file in CHECKPOINTS.glob("*.pt")}
+    return sorted(((int(n), version) for n, version in found), key=lambda x: Version(x[1]))
+
+
+def example(name, dtype=torch.float32):
+    """What a user would save of a module, with an input and its output."""
+    torch.manual_seed(0)
+    module, inputs = trained(name), CATALOGUE[name][1]()
+    if dtype != torch.float32:
+        module, inputs = module.to(dtype), (inputs[0].to(dtype), *inputs[1:])
+    with torch.no_grad():
+        output(module, inputs)  # which moves any running statistics
+        return module.state_dict(), inputs, output(module.eval(), inputs)
+
+
+def adapted():
+    """A model with adapters, whose own weights are the same in every release."""
+    model = CATALOGUE[ADAPTED][0]()
+    with torch.no_grad():
+        for parameter in (model[0].weight, model[0].bias):
+            parameter.copy_(torch.arange(parameter.numel()).cos().view_as(parameter))
+    return model
+
+
+def examples():
+    """The contents of a release's files, by how their names end."""
+    torch.manual_seed(0)
+    model, inputs = adapted(), CATALOGUE[ADAPTED][1]()
+    angles = {k: torch.rand_like(x) for k, x in structops.adapter_state_dict(model).items()}
+    structops.load_adapter_state_dict(model, angles)
+    adapters = structops.adapter_state_dict(model), inputs, output(model, inputs).detach()
+    return {
+        "": {name: example(name) for name in CATALOGUE},
+        "-bfloat16": {name: example(name, torch.bfloat16) for name in WITH_STATISTICS},
+        "-adapters": {ADAPTED: adapters},
     }
-    saved = {}
-    for name in [name for name in CATALOGUE if name not in known]:
-        torch.manual_seed(0)
-        module, inputs = trained(name), CATALOGUE[name][1]()
-        with torch.no_grad():
-            output(module, inputs)  # which moves any running statistics
-            saved[name] = dict(module.state_dict()), inputs, output(module.eval(), inputs)
-    if saved:
-        CHECKPOINTS.mkdir(exist_ok=True)
-        count = len(list(CHECKPOINTS.glob("*.pt")))
-        torch.save(saved, CHECKPOINTS / f"{count + 1}-{structops.__version__}.pt")
+
+
+def same_layouts(file, entries):
+    """Whether the states in a file have the keys, shapes and dtypes of these."""
+
+    def layout(entry):
+        return {key: (x.shape, x.dtype) for key, x in entry[0].items()}
+
+    saved = torch.load(file, weights_only=True)
+    return all(layout(saved[name]) == layout(entries[name]) for name in saved.keys() & entries)
+
+
+def checksum(file):
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
+def record():
+    """Makes this version the last release."""
+    version, (number, last), now = structops.__version__, releases()[-1], signatures()
+    if Version(version) <= Version(last):
+        sys.exit(f"The version must be above the last release's, {last}, got {version}.")
+    changes = changes_since(last, CHANGELOG.read_text(encoding="utf-8"))
+    if missing := unannounced(json.loads(SIGNATURES.read_text()), now, changes):
+        sys.exit(f"CHANGELOG.md needs an upgrade step for {', '.join(missing)}.")
+    files = examples()
+    number += not all(
+        same_layouts(CHECKPOINTS / f"{number}-{last}{end}.pt", entries)
+        for end, entries in files.items()
+    )
+    for end, entries in files.items():
+        torch.save(entries, file := CHECKPOINTS / f"{number}-{version}{end}.pt")
+        print(f'"{file.name}": "{checksum(file)}",')
+    lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(now.items())]
+    SIGNATURES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

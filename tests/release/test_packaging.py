@@ -4,6 +4,7 @@ import importlib.metadata
 import shutil
 import subprocess
 import sys
+import tarfile
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     ignored = shutil.ignore_patterns("__pycache__", "_prebuilt")
     shutil.copytree(ROOT / "structops", folder / "structops", ignore=ignored)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "MANIFEST.in", "README.md", "CHANGELOG.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -76,6 +77,13 @@ def check_installed(venv, scratch, *command):
 def test_twine_accepts_both(dist):
     pytest.importorskip("twine")
     assert python("-m", "twine", "check", "--strict", *dist.iterdir()).stdout.count("PASSED") == 2
+
+
+def test_the_sdist_has_the_changelog(dist):
+    [sdist] = dist.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        shipped = archive.extractfile(f"{sdist.name.removesuffix('.tar.gz')}/CHANGELOG.md").read()
+    assert shipped == (ROOT / "CHANGELOG.md").read_bytes()
 
 
 def check_without_a_compiler(venv, scratch):
