@@ -48,12 +48,16 @@ def check_integer(name: str, value: Any, least: int = -(2**63), most: int = 2**6
     return number  # type: ignore[no-any-return]
 
 
+def _fits_float(value: Any) -> bool:
+    return bool(-sys.float_info.max <= value <= sys.float_info.max)
+
+
 def as_float(name: str, value: Any) -> float:
     """`value`, which may be any real number but a bool, as a float."""
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if isinstance(value, Rational) and not -sys.float_info.max <= value <= sys.float_info.max:
-        raise ValueError(f"{name} must fit a float64, got {_shown(int(value))}")
+    if not isinstance(value, float) and isinstance(value, Rational) and not _fits_float(value):
+        raise ValueError(f"{name} must fit a float64, got {_shown(math.trunc(value))}")
     return float(value)
 
 

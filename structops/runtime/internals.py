@@ -92,14 +92,16 @@ AUTOCAST_KEYS = tuple(
 _key: Any = torch._C._parse_dispatch_key
 _AUTOCAST_BITS = sum(torch._C.DispatchKeySet(_key(name)).raw_repr() for name in AUTOCAST_KEYS)
 _BATCHED_GRADIENTS = _key("VmapMode")  # the older vmap, behind `is_grads_batched`
+_excluded = torch._C._dispatch_tls_local_exclude_set
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
 
 
 def nothing_intercepts(args: tuple[Any, ...]) -> bool:
     """Whether no mode, transform, tracer or autocast wants to see a call on these arguments."""
     return not (
         forward_ad._current_level >= 0
-        or _AUTOCAST_BITS & ~torch._C._dispatch_tls_local_exclude_set().raw_repr()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
+        or _excluded().raw_repr() & _AUTOCAST_BITS != _AUTOCAST_BITS
+        or _is_included(_BATCHED_GRADIENTS)
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
