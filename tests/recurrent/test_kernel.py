@@ -97,6 +97,8 @@ def test_the_activations_to_a_few_units_of_rounding(dtype):
         close = {"rtol": 3 * info.eps, "atol": info.tiny, "equal_nan": True}
         torch.testing.assert_close(found.double(), exact, **close)
         assert found[-3:-1].double().equal(exact[-3:-1])
+    if dtype == torch.float32:  # the slope, 1 - tanh^2, needs the last bit of a tanh near 1
+        assert (kept[:, 2] - x.double().tanh())[x.abs() > 2].abs().max() < 0.35 * info.eps
 
 
 @each_kind

@@ -76,7 +76,11 @@ STRUCTOPS_INLINE V hyperbolic_tangent(V x) {
   const V size = magnitude(x);
   const E e(larger(V{} - 64, -2 * size));
   const V less_one = e.power * e.fraction + (e.power - 1);
-  return V(Bits(magnitude(less_one / (less_one + 2))) | (Bits(x) ^ Bits(size)));
+  // Near 1, the distance from 1 is computed instead: the slope, 1 - tanh^2, is made of it.
+  const auto near_one = e.power < ScalarOf<V>(0.5);
+  const V twice = 2 * (e.power * e.fraction + e.power);
+  const V quotient = (near_one ? twice : less_one) / (less_one + 2);
+  return V(Bits(near_one ? 1 - quotient : magnitude(quotient)) | (Bits(x) ^ Bits(size)));
 }
 
 #endif
