@@ -41,6 +41,14 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _primal(tensor: Tensor) -> Tensor:
+    functorch = torch._C._functorch
+    if not functorch.is_batchedtensor(tensor):
+        return forward_ad.unpack_dual(tensor).primal  # which has no rule for vmap
+    place = functorch.maybe_get_bdim(tensor), functorch.maybe_get_level(tensor)
+    return functorch._add_batch_dim(_primal(functorch.get_unwrapped(tensor)), *place)
+
+
 @contextmanager
 def nested_forward_mode(values: Sequence[Any]) -> Iterator[list[Any]]:
     """Lets an outer forward mode differentiate a `jvp` method, and yields the values to use in it.
@@ -48,7 +56,7 @@ def nested_forward_mode(values: Sequence[Any]) -> Iterator[list[Any]]:
     torch turns forward mode off in there, which makes `jacfwd(jacfwd(f))` silently zero.
     """
     with forward_ad._set_fwd_grad_enabled(True):
-        yield [forward_ad.unpack_dual(v).primal if isinstance(v, Tensor) else v for v in values]
+        yield [_primal(v) if isinstance(v, Tensor) else v for v in values]
 
 
 @cache

@@ -153,10 +153,13 @@ class _OwnRules(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.set_materialize_grads(not inputs[0].takes_none)
         ctx.save_for_forward(*inputs[0].save(ctx, inputs[1:], output))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
         rules: Rules = ctx.rules
         args, outputs = rules.restore(ctx)
         return rules.placed(rules.gradients(grads, args, outputs, rules.needs(ctx)), len(args))

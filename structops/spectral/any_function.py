@@ -14,34 +14,43 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..runtime.arguments import shape_error
-from ..runtime.internals import in_export, in_forward_mode, in_transform
+from ..runtime.internals import in_export, in_transform
 from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
 from .arguments import check_square, result_dtype
-from .eigh import compose, decomposition, symmetric
+from .eigh import compose, decomposition, gaps_of, rounding_of
 from .functions import daleckii_krein
+from .second_order import may_be_differentiated, singular_zero
+from .symmetry import symmetric
 
 # %% ../../nbs/spectral/05_any_function.ipynb #2482d667
 Elementwise = Callable[[Tensor], Tensor]
 
 
-def derivative(f: Elementwise, x: Tensor) -> Tensor:
-    """f′(x), itself differentiable."""
-    ones = torch.ones_like(x)
+def derivative(f: Elementwise, x: Tensor, weights: Tensor) -> Tensor:
+    """`weights` times f′(x), itself differentiable."""
     if in_transform() or torch.compiler.is_compiling():
         if in_export():  # which cannot trace a backward
-            found: Tensor = torch.func.jvp(f, (x,), (ones,))[1]
+            found: Tensor = torch.func.jvp(f, (x,), (weights,))[1]
         else:
-            found = torch.func.vjp(f, x)[1](ones)[0]
+            found = torch.func.vjp(f, x)[1](weights)[0]
         return found
     # Autograd takes any f. Our own hooks keep a checkpoint around us from running again for it.
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         x = x if x.requires_grad else x.clone().requires_grad_()
         y = f(x)
     if not y.requires_grad:
-        return 0 * ones
-    return torch.autograd.grad(y, x, ones, create_graph=True, materialize_grads=True)[0]
+        return 0 * weights
+    return torch.autograd.grad(y, x, weights, create_graph=True, materialize_grads=True)[0]
+
+
+def _mixes(f: Elementwise, values: Tensor, slopes: Tensor) -> Tensor:
+    """Whether the Jacobian of `f` does more to a ramp than multiply it by the `slopes`."""
+    ramp = torch.ones_like(values).cumsum(-1)
+    found = derivative(f, values.detach(), ramp).detach() / ramp
+    allowed = math.sqrt(torch.finfo(values.dtype).eps) * found.abs().amax(-1, keepdim=True)
+    return ((found - slopes.detach()).abs() > allowed).any(-1, keepdim=True)
 
 
 def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:
@@ -49,23 +58,34 @@ def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:
     # The second index goes in front, so that parameters of f broadcast as they do with `values`.
     b, f_b = values, images
     a, f_a = (x.movedim(-1, 0)[..., None] for x in (b, f_b))
-    middle, gap, rise = derivative(f, a / 2 + b / 2), b - a, f_b - f_a
+    midpoints, gap, rise = a / 2 + b / 2, b - a, f_b - f_a
+    middle = derivative(f, midpoints, torch.ones_like(midpoints))
     d_b = middle.diagonal(0, 0, -1)  # midway between an eigenvalue and itself
     d_a = d_b.movedim(-1, 0)[..., None]
     simpson = torch.add(d_a / 6 + d_b / 6, middle, alpha=2 / 3)
+    mixes = _mixes(f, values, d_b)
     with torch.no_grad():
-        eps = torch.finfo(values.dtype).eps
-        agrees = (simpson * gap - rise).abs() <= 4 * eps * (f_a.abs() + f_b.abs())
+        eps, size = torch.finfo(values.dtype).eps, f_a.abs() + f_b.abs()
+        miss = (simpson * gap - rise).abs()
         converged = (simpson - middle).abs() < math.sqrt(eps) * middle.abs()
         close = gap.abs() <= eps ** (1 / 3) * values.abs().amax(-1, keepdim=True)
-        smooth = agrees | (converged & close) | (gap == 0)
-    return torch.where(smooth, simpson, rise / gap.masked_fill(smooth, 1)).movedim(0, -2)
+        jumps = miss > eps**0.25 * images.abs().amax(-1, keepdim=True)
+        smooth = (miss <= 4 * eps * size) | (close & (converged | (gap == 0)) & ~jumps)
+        lost = mixes & close & (rise.abs() <= math.sqrt(eps) * size)
+        smooth = (smooth & ~mixes) | lost
+    K = torch.where(smooth, simpson, rise / gap.masked_fill(smooth, 1))
+    return K.masked_fill(lost, math.nan).movedim(0, -2)
 
 # %% ../../nbs/spectral/05_any_function.ipynb #bae0f762
-def _shape(matrix: Tensor, images: Tensor, vectors: Tensor, slopes: Tensor) -> list[Spec]:
-    dtype = check_square(matrix=matrix, images=images, vectors=vectors, slopes=slopes)
-    if images.shape != matrix.shape[:-1]:
-        raise shape_error("images", str(tuple(matrix.shape[:-1])), images)
+def _shape(
+    matrix: Tensor, images: Tensor, vectors: Tensor, slopes: Tensor, values: Tensor
+) -> list[Spec]:
+    dtype = check_square(
+        matrix=matrix, images=images, vectors=vectors, slopes=slopes, values=values
+    )
+    for name, tensor in (("images", images), ("values", values)):
+        if tensor.shape != matrix.shape[:-1]:
+            raise shape_error(name, str(tuple(matrix.shape[:-1])), tensor)
     for name, tensor in (("vectors", vectors), ("slopes", slopes)):
         if tensor.shape != matrix.shape:
             raise shape_error(name, str(tuple(matrix.shape)), tensor)
@@ -93,51 +113,72 @@ def _checked(fn: Elementwise) -> Elementwise:
 def _may_be_differentiated(values: Tensor) -> bool:
     if torch.compiler.is_compiling():  # an exported program may be run in any mode
         return torch.is_grad_enabled() or in_export()
-    return values.requires_grad or in_transform() or in_forward_mode()
+    return may_be_differentiated(values)
 
 # %% ../../nbs/spectral/05_any_function.ipynb #c5bfc0f6
 def _off_diagonal(K: Tensor) -> Tensor:
     return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
 
 
+def _unless_unresolved(result: Tensor, M: Tensor, K: Tensor, values: Tensor) -> Tensor:
+    """`result`, whose own derivative is NaN if neighbouring rows of `K` are too much alike."""
+    if not may_be_differentiated(M):
+        return result
+    half, K, gaps = math.sqrt(torch.finfo(K.dtype).eps), K.detach(), gaps_of(values.detach())
+    alike = (K.roll(-1, -2) - K).abs().amax(-1, True) <= half * K.abs().amax(-1, True)
+    close = gaps <= half * values.detach().abs().amax(-1)[..., None, None]
+    return result + singular_zero(alike & close, M)
+
+
 def _backward(
-    G: Tensor, M: Tensor, images: Tensor, V: Tensor, K: Tensor, *, needs: tuple[bool, ...]
+    G: Tensor,
+    M: Tensor,
+    images: Tensor,
+    V: Tensor,
+    K: Tensor,
+    values: Tensor,
+    *,
+    needs: tuple[bool, ...],
 ) -> Gradients:
     X = V.mT @ G @ V
     d_M = symmetric(V @ (_off_diagonal(K) * X) @ V.mT) if needs[0] else None
-    return d_M, X.diagonal(0, -2, -1), None, None
+    d_images = _unless_unresolved(X.diagonal(0, -2, -1)[..., None], M, K, values)[..., 0]
+    return d_M, d_images, None, None, None
 
 
 def _jvp(d_M: Tensor, d_images: Tensor, *rest: Tensor) -> Tensor:
-    V, K = rest[-2:]
-    return daleckii_krein(V, _off_diagonal(K), d_M) + compose(V, d_images)
+    M, _, V, K, values = rest[-5:]
+    tangent = daleckii_krein(V, _off_diagonal(K), d_M) + compose(V, d_images)
+    return _unless_unresolved(tangent, M, K, values)
 
 
 _compose = register(
-    "spectral_compose(Tensor matrix, Tensor images, Tensor vectors, Tensor slopes) -> Tensor",
+    "spectral_compose(Tensor matrix, Tensor images, Tensor vectors, Tensor slopes, Tensor values)"
+    " -> Tensor",
     family="spectral",
     shape=_shape,
-    derivation=lambda M, images, V, K: compose(V, images),
+    derivation=lambda M, images, V, *_: compose(V, images),
     backward=_backward,
     jvp=_jvp,
     covers=lambda *args: False,
-    inert=("vectors", "slopes"),
+    inert=("vectors", "slopes", "values"),
     autocast="float32",
 )
 
 
 def matrix_function(matrix: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    """V fn(Λ) Vᵀ for (M + Mᵀ) / 2, with a gradient that is exact at repeated eigenvalues.
+    """V fn(Λ) Vᵀ of a symmetric matrix, with a gradient that is exact at repeated eigenvalues.
 
     `fn` is an elementwise torch function, such as `torch.exp`. It is called on the eigenvalues,
     (..., n), in float32 or float64, and for the gradient also between them, on (n, ..., n). It may
     have parameters, which get gradients. Nothing is clamped, so it must accept any eigenvalue.
     """
     dtype, f = result_dtype(matrix=matrix), _checked(fn)
+    rounding = rounding_of(matrix)
     with without_autocast([matrix]):
         M = widened(matrix)
-        values, V = decomposition(M, 0, 0.0)
+        values, V = decomposition(M, 0, 0.0, rounding, None)
         images = f(values)
         if not _may_be_differentiated(values):
             return rounded(compose(V, images), dtype)
-        return rounded(_compose(M, images, V, chord_slopes(f, values, images)), dtype)
+        return rounded(_compose(M, images, V, chord_slopes(f, values, images), values), dtype)

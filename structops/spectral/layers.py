@@ -6,12 +6,14 @@
 __all__ = ['CovarianceNorm', 'ZCANorm', 'PCADenoise']
 
 # %% ../../nbs/spectral/06_layers.ipynb #67ccad8d
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from structops.runtime.arguments import (
+    HALF_DTYPES,
     check_alike,
     check_integer,
     check_number,
@@ -21,6 +23,7 @@ from structops.runtime.arguments import (
 from ..runtime.modules import real_dtype
 from ..runtime.precision import REAL_DTYPES, widened
 from ..runtime.processes import Processes
+from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
 from .arguments import check_rank
 from .eigh import top_eigh
@@ -46,10 +49,12 @@ class CovarianceNorm(nn.Module):
         process_group: Any,
     ) -> None:
         super().__init__()
-        self.num_features = C = check_integer("num_features", num_features, least=1)
+        self.num_features = C = check_integer("num_features", num_features, least=1, most=2**24)
         self.groups = G = check_integer("groups", groups, least=1)
         if C % G:
             raise ValueError(f"groups must divide num_features, {C}, got {G}")
+        if C * (C // G) > 2**30:
+            raise ValueError(f"num_features² / groups must be at most 2^30, got {C}² / {G}")
         self.eps = check_number("eps", eps)
         self.momentum = None if momentum is None else check_number("momentum", momentum, most=1)
         check_type("affine", affine, bool)
@@ -58,6 +63,7 @@ class CovarianceNorm(nn.Module):
         like = torch.empty(C, device=device, dtype=dtype)
         self.weight = nn.Parameter(torch.empty_like(like)) if affine else None
         self.bias = nn.Parameter(torch.empty_like(like)) if affine else None
+        like = widened(like)
         self.register_buffer("running_mean", like)
         self.register_buffer("running_cov", like.new_empty(G, C // G, C // G))
         self.register_buffer("num_batches_tracked", like.new_empty((), dtype=torch.long))
@@ -75,6 +81,21 @@ class CovarianceNorm(nn.Module):
         if self.weight is not None and self.bias is not None:
             nn.init.ones_(self.weight)
             nn.init.zeros_(self.bias)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        statistics = self.running_mean, self.running_cov
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            if converted.dtype in HALF_DTYPES and any(tensor is own for own in statistics):
+                return tensor.to(converted.device, torch.float32)
+            return converted
+
+        return super()._apply(convert, *args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)  # with `assign`, it takes the saved dtype
+        self.running_mean, self.running_cov = widened(self.running_mean), widened(self.running_cov)
 
     def _matrix(self, covariance: Tensor) -> Tensor:
         raise NotImplementedError
@@ -111,16 +132,16 @@ class CovarianceNorm(nn.Module):
             if total > 0:
                 mean = self._processes.sum(x.sum(2, keepdim=True)) / total
                 x = x - mean
-                covariance = self._processes.sum(x @ x.mT) / total
+                covariance = self._processes.sum(full_matmul(x, x.mT)) / total
                 self._track(mean.detach(), covariance.detach(), total)
             else:
                 x, covariance = x - self.running_mean.view(*shape, 1), self.running_cov
             W = self._matrix(widened(covariance))
             if self.weight is None or self.bias is None:
-                y = W @ x
+                y = full_matmul(W, x)
             else:
                 weight, bias = (widened(p).view(*shape, 1) for p in (self.weight, self.bias))
-                y = torch.baddbmm(bias, weight * W, x)
+                y = full_matmul(weight * W, x) + bias
         y = y.view(by_channel.shape).to(input.dtype)
         if input.dim() > 2 and input.stride(1) == 1 and not input.is_contiguous():
             return y.movedim(0, -1).contiguous().movedim(-1, 1)
@@ -134,7 +155,7 @@ class CovarianceNorm(nn.Module):
 class ZCANorm(CovarianceNorm):
     """BatchNorm for (N, C, ...) that also decorrelates: it whitens within groups of channels.
 
-    - `num_features`: C.
+    - `num_features`: C, at most 2^24, and with C² / `groups` at most 2^30.
     - `groups`: how many equal groups of neighbouring channels. With C of them it is BatchNorm.
     - `eps`: added to the covariance's eigenvalues.
     - `momentum`: a batch's share in the running mean and covariance, which evaluation uses; or
@@ -142,7 +163,8 @@ class ZCANorm(CovarianceNorm):
     - `affine`: whether each channel has a learned `weight` and `bias`.
     - `process_group`: a `torch.distributed` group, whose batches then count as one in training.
 
-    Half precision is computed in float32. A channels-last input gives a channels-last result.
+    Half precision is computed in float32, and the running statistics stay in that. A channels-last
+    input gives a channels-last result.
     """
 
     def __init__(
@@ -161,7 +183,7 @@ class ZCANorm(CovarianceNorm):
 
     def _matrix(self, covariance: Tensor) -> Tensor:
         # A running covariance may have been rounded in a dtype that it no longer has.
-        return apply_function(covariance, INV_SQRT, self.eps, trusted=True)
+        return apply_function(covariance, INV_SQRT, self.eps, trusted=self.eps > 0)
 
     def extra_repr(self) -> str:
         """The constructor's arguments."""
@@ -193,7 +215,7 @@ class PCADenoise(CovarianceNorm):
     def _matrix(self, covariance: Tensor) -> Tensor:
         D = (covariance.diagonal(0, 1, 2) + self.eps).rsqrt()[:, None]
         U = top_eigh(D.mT * covariance * D, self.rank, grad="series").eigenvectors
-        return U @ U.mT * D
+        return full_matmul(U, U.mT) * D
 
     def extra_repr(self) -> str:
         """The constructor's arguments."""

@@ -16,8 +16,10 @@ from ..runtime.precision import rounded
 from ..runtime.register import register
 from ..runtime.rules import Gradients
 from .arguments import result_dtype
+from .dominant import dominant
 from structops.spectral.power import (
     broadcast_call,
+    check_steps,
     iterate,
     outer_sum,
     power_covers,
@@ -74,6 +76,11 @@ _at_the_result = register(
 )
 
 
+def _at_the_eigenvector(M: Tensor, start: Tensor) -> Tensor:
+    v: Tensor = _at_the_result(M, dominant(M.detach(), start), 19, False)
+    return v
+
+
 def power_iteration_once(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> Tensor:
     """Returns `vector`, a known dominant unit eigenvector of `matrix`, with a bounded gradient.
 
@@ -81,19 +88,26 @@ def power_iteration_once(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> 
     to `num_iter`. It is an approximation by design, which tends to the eigenvector's own as
     `num_iter` grows. The gradient for `vector` is zero. Shapes are those of `power_iteration`.
     """
-    return broadcast_call(_at_the_result, matrix, vector, num_iter, False)
+    return broadcast_call(_at_the_result, matrix, vector, check_steps(num_iter), False)
 
 
 def power_iteration(
-    matrix: Tensor, vector: Tensor | None = None, num_iter: int = 19, *, grad: str = "unrolled"
+    matrix: Tensor,
+    vector: Tensor | None = None,
+    num_iter: int | None = None,
+    *,
+    grad: str = "unrolled",
 ) -> Tensor:
-    """Repeats v ← Mv / ‖Mv‖, which tends to the dominant eigenvector.
+    """The dominant unit eigenvector; or `num_iter` steps of v ← Mv / ‖Mv‖, which tend to it.
 
     - `matrix`: (..., n, n), real, of any scale. It need not be symmetric.
     - `vector`: the start, (..., n) or (..., n, 1); the result has the same form, and batch
       dimensions broadcast. By default it is a fixed, generic one.
-    - `grad`: `"unrolled"` is the exact gradient of the steps, for both arguments. `"series"` is the
-      one of `power_iteration_once`, taken at the result, and bounded if that has converged.
+    - `num_iter`: at most 2^24. Without it the result has converged, and its sign is that of an even
+      number of steps. A matrix for which they cannot, as when a complex pair dominates, gives NaN.
+    - `grad`: `"unrolled"` is the exact gradient: of the steps, for both arguments, or else of the
+      eigenvector, which is NaN if its eigenvalue repeats. `"series"` is the bounded one of
+      `power_iteration_once`, taken at the result.
 
     A step in which Mv is zero leaves v as it is.
     """
@@ -103,6 +117,10 @@ def power_iteration(
         dtype = torch.promote_types(matrix.dtype, torch.float32)
         i = torch.arange(1, matrix.shape[-1] + 1, device=matrix.device, dtype=dtype)
         vector = rounded(1.5 + (i * i).cos(), matrix.dtype).expand(matrix.shape[:-1])
+    if num_iter is None and grad == "series":
+        return broadcast_call(_at_the_eigenvector, matrix, vector)
+    if num_iter is None:
+        return broadcast_call(dominant, matrix, vector)
     if grad == "series":
-        return broadcast_call(_at_the_result, matrix, vector, num_iter, True)
-    return broadcast_call(unrolled, matrix, vector, num_iter)
+        return broadcast_call(_at_the_result, matrix, vector, check_steps(num_iter), True)
+    return broadcast_call(unrolled, matrix, vector, check_steps(num_iter))

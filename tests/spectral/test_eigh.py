@@ -7,9 +7,11 @@ import pytest
 import torch
 from spectra import gradient, randn, with_spectrum
 from support import assert_agree
+from torch.func import hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from structops import eigenprojector, eigh, top_eigh
+from structops import eigenprojector, eigh, logm, top_eigh
+from structops.spectral.symmetry import symmetric
 
 
 def hard_matrices(n):
@@ -74,7 +76,9 @@ def test_any_scale_works_in_float32(scale, device):
 
 def test_a_matrixs_bits_do_not_depend_on_its_neighbours(device):
     ties = torch.tensor([2.0, 1, 1, 2, 1], device=device).diag()
-    mixed = torch.cat([ties[None], 0 * ties[None], randn(9, 5, 5, device=device).float()])
+    mixed = torch.cat(
+        [ties[None], 0 * ties[None], symmetric(randn(9, 5, 5, device=device)).float()]
+    )
     together = eigh(mixed)
     for i in range(4):
         assert_agree(eigh(mixed[i]), [result[i] for result in together], 0)
@@ -83,7 +87,7 @@ def test_a_matrixs_bits_do_not_depend_on_its_neighbours(device):
 @pytest.mark.parametrize("n", [3, 33])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_matrix_that_is_not_finite_is_all_nan_and_spoils_no_other(n, value, device):
-    M = randn(3, n, n, device=device)
+    M = symmetric(randn(3, n, n, device=device))
     clean = eigh(M)
     M[1, 0, -1] = value
     d_M = gradient(lambda M: eigh(M)[1], M, torch.ones_like(M))
@@ -106,12 +110,96 @@ def test_the_exact_gradient_of_a_whole_clusters_projector_is_right(dtype, device
     assert found.equal(found.mT)
 
 
-@pytest.mark.parametrize(("share", "kept"), [(0.8, False), (1.2, True)])
-def test_the_tolerance_is_the_stated_one(share, kept, device):
-    gap = share * 8 * math.log2(2 * 4) * torch.finfo().eps * 4
-    M = torch.tensor([-4, 0, gap, 1], device=device).diag()
+def recomposed(solver, fn):
+    def function(M):
+        values, V = solver(symmetric(M))
+        return V * fn(values)[..., None, :] @ V.mT
+
+    return function
+
+
+@pytest.mark.parametrize("fn", [torch.log, torch.sqrt, torch.rsqrt, torch.square, torch.exp])
+@pytest.mark.parametrize("n", [3, 22, 40])
+def test_small_distinct_eigenvalues_are_no_worse_than_in_torch(n, fn, device):
+    M = with_spectrum(torch.logspace(-6, 0, n).tolist(), (8,))[0].float()
+    G = randn(8, n, n).float()
+    exact = gradient(recomposed(torch.linalg.eigh, fn), M.double(), G.double())
+    theirs = gradient(recomposed(torch.linalg.eigh, fn), M, G)
+    ours = gradient(recomposed(eigh, fn), M.to(device), G.to(device)).cpu()
+    lost = ours.isnan().flatten(1).any(1)  # allowed only where rounding has ruined torch's too
+    ours, theirs, size = (x.norm(dim=(1, 2)) for x in (ours - exact, theirs - exact, exact))
+    assert (theirs > size / 10)[lost].all() and ours[~lost].norm() <= 3 * theirs[~lost].norm()
+
+
+@pytest.mark.parametrize("values", [[-4, 0, 1e-9, 1], [0, 1, 1 + 2**-21, 2]], ids=str)
+def test_any_gap_of_a_diagonal_matrix_counts(values, device):
+    M = torch.tensor(values, device=device).diag()
     found = gradient(lambda M: eigh(M)[1][1, 2], M, None)
-    assert_close(found[1, 2].item(), 0.5 / gap * kept)
+    assert_close(found[1, 2].item(), 0.5 / (values[2] - values[1]))
+    tangent = torch.func.jvp(lambda M: eigh(M)[1], (M,), (torch.ones_like(M),))[1]
+    assert_close(tangent[1, 2], 2 * found[1, 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("values", [[2, 2, 3], [1, 1, 1, 4], [0.01, 0.01, 0.5, 0.7, 1]], ids=str)
+def test_a_loss_that_needs_a_repeated_pairs_term_is_right_or_nan(values, dtype, device):
+    n = len(values)
+    rotated, distinct = with_spectrum(values, (40,))[0], with_spectrum(range(1, n + 1))[0]
+    M = torch.cat([distinct[None], torch.tensor(values).diag()[None], rotated]).to(device, dtype)
+    G = randn(*M.shape, device=device).to(dtype)
+    for loss in (recomposed(eigh, torch.exp), lambda M: eigh(M)[1]):
+        for found in (gradient(loss, M, G), torch.func.jvp(loss, (M,), (G,))[1]):
+            assert found[0].isfinite().all() and found[1:].isnan().flatten(1).any(1).all()
+
+    # Around a zero of the function, a gap that is rounding noise can still give the right quotient.
+    found = gradient(recomposed(eigh, torch.log), M, G)
+    kept, allowed = found.isfinite().flatten(1).all(1), 1000 * torch.finfo(dtype).eps
+    assert kept[0] and not kept[1]
+    assert_agree(found[kept], gradient(logm, M, G)[kept], allowed)
+
+
+def test_forward_mode_around_vmap():
+    M, E = with_spectrum([1, 2, 3], (4,))[0], randn(4, 3, 3)
+    assert_agree(*(torch.func.jvp(f, (M,), (E,))[1] for f in (vmap(eigh), eigh)))
+
+
+def test_a_repeated_eigenvalue_harms_no_loss_that_has_a_gradient_there(device):
+    M, Q = with_spectrum([1, 1, 1, 2, 4], (20,), device)
+    G, top = randn(20, 5, 5, device=device), Q[..., -1:]
+
+    def loss(M):
+        values, V = eigh(M)
+        return values.log().sum() + (V[..., :3] @ V[..., :3].mT * G).sum()
+
+    expected = M.inverse() - gradient(partial(eigenprojector, k=2), M, G)
+    assert_agree(gradient(loss, M, None), expected)
+    assert_agree(torch.func.grad(loss)(M), expected)
+    assert_agree(torch.func.grad(lambda M: eigh(M)[0][:, -1].sum())(M), top @ top.mT)
+    assert torch.func.grad(lambda M: eigh(M)[0][:, 0].sum())(M).isfinite().all()
+    assert torch.func.jvp(lambda M: top_eigh(M, 2)[1], (M,), (G,))[1].isfinite().all()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_projectors_gradient_survives_half_precision(autocast, each_backend):
+    M = with_spectrum([1, 1, 1, 3, 3], (20,))[0].to(torch.float32 if autocast else torch.bfloat16)
+    G = randn(20, 5, 5).bfloat16()
+
+    def projector(M):
+        with torch.autocast("cpu", enabled=autocast):
+            U = top_eigh(M, 2).eigenvectors
+            return U @ U.mT
+
+    expected = gradient(partial(eigenprojector, k=2), M.double(), G.double())
+    assert_agree(gradient(projector, M, G).double(), expected, 2**-6)
+
+
+@pytest.mark.parametrize("outer", [jacfwd, jacrev])
+@pytest.mark.parametrize("inner", [jacfwd, jacrev])
+def test_second_derivatives_are_right_or_nan(outer, inner):
+    M = torch.tensor([[1.0, 1, 3], [1, 2, 3]], dtype=torch.float64).diag_embed()
+    found = vmap(outer(inner(lambda M: eigh(M)[0].log().sum())))(M)
+    assert found[0].isnan().all()
+    assert_agree(found[1], hessian(lambda M: symmetric(M).logdet())(M[1]))
 
 
 @pytest.mark.parametrize("terms", [1, 2, 7, 20, 1000])
@@ -141,7 +229,7 @@ def test_the_series_is_bounded_on_singular_matrices_and_nan_on_indefinite_ones(d
 
 @pytest.mark.parametrize("used", [0, 1])
 def test_one_result_alone_has_the_gradient_of_both_with_a_zero(used, device):
-    M = randn(3, 5, 5, device=device).requires_grad_()
+    M = symmetric(randn(3, 5, 5, device=device)).requires_grad_()
     grads = [randn(*y.shape, device=device) * (i == used) for i, y in enumerate(eigh(M))]
     assert_agree(
         gradient(lambda M: eigh(M)[used], M, grads[used]), torch.autograd.grad(eigh(M), M, grads)
@@ -149,7 +237,7 @@ def test_one_result_alone_has_the_gradient_of_both_with_a_zero(used, device):
 
 
 def test_the_gradient_of_one_result_compiles(each_backend):
-    M, g = randn(3, 5, 5), randn(3, 5)
+    M, g = symmetric(randn(3, 5, 5)), randn(3, 5)
     compiled = torch.compile(lambda M: eigh(M).eigenvalues, fullgraph=True, backend="aot_eager")
     assert_agree(gradient(compiled, M, g), gradient(lambda M: eigh(M)[0], M, g))
 
@@ -168,7 +256,7 @@ def test_bad_options(function):
 
 @pytest.mark.full
 def test_inductor_does_not_simplify_a_nan_away():
-    M = randn(2, 3, 3)
+    M = symmetric(randn(2, 3, 3))
     M[0, 0, 1] = math.nan
     values = torch.compile(torch.func.vmap(lambda M: eigh(M)[0]))(M)
     assert values[0].isnan().all() and values[1].isfinite().all()

@@ -91,6 +91,67 @@ def test_hessians_at_distinct_eigenvalues(ours, judge):
         assert_agree(outer(inner(lambda M: (ours(M) * G).sum()))(M), expected, 1e-10)
 
 
+@pytest.mark.parametrize("name", PAIRS)
+def test_hessians_as_eigenvalues_meet_are_exact_or_else_nan(name, each_backend):
+    (ours, judge), M, (G, E) = PAIRS[name], closing(), randn(2, len(GAPS), 6, 6)
+
+    def by_autograd(f):
+        A = M.clone().requires_grad_()
+        return torch.autograd.grad(torch.autograd.grad(f(A), A, G, create_graph=True), A, E)[0]
+
+    def forward_over_reverse(f):
+        return torch.func.jvp(lambda M: torch.func.vjp(f, M)[1](G)[0], (M,), (E,))[1]
+
+    def reverse_over_forward(f):
+        return torch.func.vjp(lambda M: torch.func.jvp(f, (M,), (E,))[1], M)[1](G)[0]
+
+    def twice_forward(f):
+        return torch.func.jvp(lambda M: torch.func.jvp(f, (M,), (E,))[1], (M,), (G,))[1]
+
+    for way in (by_autograd, forward_over_reverse, reverse_over_forward, twice_forward):
+        found, expected = way(ours), way(of_symmetric_part(judge))
+        if name in ("sqrtm", "inv_sqrtm", "logm", "eigenprojector"):
+            assert_close(found, expected, rtol=0, atol=1e-9)
+        else:
+            assert found[:4].isnan().all()
+            assert_close(found[4:], expected[4:], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("n", [2, 40])
+def test_derivatives_of_the_logarithm_along_a_line_from_the_identity(n, dtype):
+    identity, t = torch.eye(n, dtype=dtype), torch.zeros((), dtype=dtype)
+
+    def line(t):
+        return logm(identity + t * identity.flip(0)).trace()  # n log(1 − t²) / 2
+
+    assert jacrev(jacrev(line))(t) == -n
+    assert jacrev(jacrev(jacrev(line)))(t).isnan()
+
+
+def test_third_derivatives_at_distinct_eigenvalues():
+    M, E, t = closing()[-1], randn(6, 6), torch.zeros((), dtype=torch.float64)
+    found, expected = (
+        jacrev(jacfwd(jacrev(lambda t, f=f: f(M + t * (E + E.T)))))(t) for f in PAIRS["sqrtm"]
+    )
+    assert_agree(found, expected, 1e-10)
+
+
+@pytest.mark.parametrize("fn", [partial(torch.softmax, dim=-1), lambda x: x / x.sum()])
+def test_a_function_that_mixes_eigenvalues_has_the_right_gradient_or_nan(fn):
+    def judge(M):
+        Y = M if fn(torch.tensor([1.0, 3]))[0] == 0.25 else M.matrix_exp()
+        return Y / Y.trace()
+
+    G = randn(6, 6)
+    for gap, M in zip(GAPS, closing(), strict=True):
+        found = gradient(partial(matrix_function, fn=fn), M, G)
+        if gap < 1e-8:
+            assert found.isnan().all()
+        else:
+            assert_agree(found, gradient(of_symmetric_part(judge), M, G), 1e-7)
+
+
 @pytest.mark.parametrize("n", [2, 40])
 def test_the_root_at_the_identity(n, device):
     found = gradient(lambda M: sqrtm(M)[0, 1], torch.eye(n, device=device), None)
@@ -151,9 +212,10 @@ def test_a_projector_without_a_gap_is_still_one_and_has_a_nan_gradient(device):
         (torch.abs, [-1e-9, 3e-9, 1], 0.5),
         (torch.sin, [0, 4 * math.pi, 20], 0),
         (lambda x: x > 0.9, [0, 1, 2], 1),
+        (lambda x: x + (x > 0), [-1e-9, 1e-9, 1], 1 + 5e8),
         (torch.ones_like, [1, 1, 2], 0),
     ],
-    ids=["small", "close", "cancelling", "kink", "periodic", "step", "constant"],
+    ids=["small", "close", "cancelling", "kink", "periodic", "step", "jump", "constant"],
 )
 def test_the_slope_of_an_awkward_function(fn, values, slope):
     M = torch.tensor(values, dtype=torch.float64).diag()

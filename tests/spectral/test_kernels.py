@@ -33,6 +33,7 @@ def check(function, args, device="cpu"):
 def check_symmetric(n, count, device="cpu"):
     for function in SYMMETRIC:
         check(function, [with_spectrum(range(1, n + 1), (count,))[0]], device)
+    check(structops.power_iteration, [randn(count, n, n).abs()], device)
 
 
 def check_iterations(n, count, steps, device="cpu"):
@@ -73,6 +74,7 @@ def test_a_lone_matrix_gets_the_bits_that_it_has_in_a_batch(dtype):
     generator = torch.Generator().manual_seed(0)
     for n in range(11, 33):
         M = torch.randn(200, n, n, dtype=dtype, generator=generator)
+        M = M + M.mT
         M[1], M[2] = torch.eye(n), M[2, :, :2] @ M[2, :, :2].T
         batch = structops.eigh(M)
         for i in range(3):

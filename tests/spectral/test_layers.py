@@ -139,3 +139,47 @@ def test_a_singular_running_covariance_survives_a_change_of_dtype():
     layer(x)
     assert layer.double().eval()(x.double()).isfinite().all()
     assert layer.bfloat16().float()(x).isfinite().all()
+
+
+@each_layer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_statistics_stay_in_float32_in_a_half_precision_layer(build, dtype):
+    x = (300 * randn(512, 1) + 15 * randn(512, 8, seed=2)).to(dtype)
+    full, assigned = build(8, momentum=None), build(8, momentum=None, dtype=dtype)
+    assigned.load_state_dict(
+        {k: v.to(dtype) if v.is_floating_point() else v for k, v in build(8).state_dict().items()},
+        assign=True,
+    )
+    halves = [
+        build(8, momentum=None, dtype=dtype),
+        nn.Sequential(build(8, momentum=None)).to(dtype)[0],
+        assigned,
+    ]
+    for layer in (full, *halves):
+        layer(x)
+    for layer in (*halves, copy.deepcopy(full).to(dtype)):
+        assert layer.weight.dtype == dtype and layer.running_cov.equal(full.running_cov)
+        assert layer.eval()(x).equal(full.eval()(x))
+
+
+@each_layer
+@pytest.mark.parametrize("training", [True, False])
+def test_autocast_does_not_reach_the_backward(build, training):
+    x, layer = (randn(256, 1) + 0.03 * randn(256, 8, seed=2)).float(), build(8).train(training)
+    expected, grads = differentiate(layer, (x,))
+    torch.compiler.reset()
+    with torch.autocast("cpu"):
+        for way in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+            assert_agree(differentiate(way, (x,), grads)[0], expected, 1e-6)
+
+
+@pytest.mark.parametrize("C", [8, 40])
+def test_whitening_never_amplifies_a_direction_that_is_lost_in_rounding(C, each_backend):
+    x = (1000 * randn(500, 1) + 0.1 * randn(500, C, seed=2)).float()
+    assert torch.linalg.eigvalsh(ZCANorm(C)(x).double().T.cov(correction=0)).max() < 1.001
+
+
+def test_sizes_past_the_limits_are_refused():
+    for arguments in [(2**24 + 1, 2**24 + 1), (2**16, 2)]:
+        with pytest.raises(ValueError, match=r"^num_features.* must be at most"):
+            ZCANorm(*arguments)

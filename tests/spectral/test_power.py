@@ -91,10 +91,11 @@ def test_the_default_start_is_fixed_generic_and_leaves_the_random_state(device):
 @pytest.mark.parametrize(
     ("matrices", "vectors"), [((), (3,)), ((3,), ()), ((2, 1), (3,)), ((3,), (2, 1))], ids=str
 )
-def test_batch_dimensions_broadcast(grad, n, matrices, vectors, each_backend):
+@pytest.mark.parametrize("num_iter", [3, None])
+def test_batch_dimensions_broadcast(grad, n, matrices, vectors, num_iter, each_backend):
     M, v = randn(*matrices, n, n).abs(), randn(*vectors, n, seed=2).abs()
     batch = torch.broadcast_shapes(matrices, vectors)
-    function = partial(power_iteration, num_iter=3, grad=grad)
+    function = partial(power_iteration, num_iter=num_iter, grad=grad)
 
     def expanded(M, v):
         return function(M.expand(*batch, n, n), v.expand(*batch, n)[..., None])[..., 0]
@@ -125,10 +126,10 @@ def test_a_long_series_is_the_true_derivative_of_first_and_second_order(each_bac
 
 def test_sizes_beyond_the_kernels_go_to_torch():
     M, v = randn(513, 513).abs(), randn(513, 1).abs()
-    assert kernels_run_by(lambda: power_iteration(M, v)) == []
-    assert kernels_run_by(lambda: power_iteration(M[1:, 1:], v[1:])) == ["power_iteration"]
+    assert kernels_run_by(lambda: power_iteration(M, v, 19)) == []
+    assert kernels_run_by(lambda: power_iteration(M[1:, 1:], v[1:], 19)) == ["power_iteration"]
     expected, grads = differentiate(peers.power_iteration, (M, v))
-    assert_agree(differentiate(power_iteration, (M, v), grads)[0], expected)
+    assert_agree(differentiate(power_iteration, (M, v, 19), grads)[0], expected)
 
 
 def test_an_unknown_gradient_is_refused():

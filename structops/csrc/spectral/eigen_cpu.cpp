@@ -1,8 +1,9 @@
-// The eigensolver and the work in its basis, with one matrix in each lane.
+// The eigensolvers and the work in their basis, with one matrix in each lane.
 #if __GNUC__ >= 12 && !defined(__clang__)
 #pragma GCC optimize("peel-loops")  // unrolls loops of a known size, as clang does unasked
 #endif
 
+#include "spectral/dominant.h"
 #include "spectral/eigenbasis.h"
 #include "spectral/lone.h"
 
@@ -25,8 +26,11 @@ struct Fixed : Work {
 template <template <class> class Job, class T>
 void decompose(const Job<T>& job, Threads threads) {
   constexpr bool kSolves = std::is_same_v<Job<T>, Eigh<T>>;
-  using Work = std::conditional_t<kSolves, Jacobi<T>, InEigenbasis>;
-  const double n = job.n, work = kSolves ? 20 * n * n * n + 500 : 3 * n * n * (n + 8);
+  constexpr bool kSquares = std::is_same_v<Job<T>, Dominant<T>>;
+  using Work = std::conditional_t<kSolves, Jacobi<T>,
+                                  std::conditional_t<kSquares, Squaring<T>, InEigenbasis>>;
+  const double n = job.n,
+               work = kSolves ? 20 * n * n * n + 500 : (kSquares ? 8 : 3) * n * n * (n + 8);
   if constexpr (kSolves) {
     if (job.n == 3) return run_teams<Fixed<Work, 3>, Lanes<T>>(job, work, threads);
     if (job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>) {
@@ -39,5 +43,6 @@ void decompose(const Job<T>& job, Threads threads) {
 STRUCTOPS_INSTANTIATE(decompose, Eigh);
 STRUCTOPS_INSTANTIATE(decompose, EighGradient);
 STRUCTOPS_INSTANTIATE(decompose, Map);
+STRUCTOPS_INSTANTIATE(decompose, Dominant);
 
 }  // namespace structops::spectral

@@ -1,5 +1,6 @@
-// The eigensolver and the work in its basis, with a thread for each 2x2 block of a matrix: a
+// The eigensolvers and the work in their basis, with a thread for each 2x2 block of a matrix: a
 // 3x3 matrix has four threads, and a 32x32 one a block.
+#include "spectral/dominant.h"
 #include "spectral/eigenbasis.h"
 #include "spectral/jacobi.h"
 
@@ -7,12 +8,15 @@ namespace structops::spectral {
 
 template <template <class> class Job, class T>
 void decompose(const Job<T>& job, Gpu gpu) {
-  using Work = std::conditional_t<std::is_same_v<Job<T>, Eigh<T>>, Jacobi<T>, InEigenbasis>;
+  using Work = std::conditional_t<
+      std::is_same_v<Job<T>, Eigh<T>>, Jacobi<T>,
+      std::conditional_t<std::is_same_v<Job<T>, Dominant<T>>, Squaring<T>, InEigenbasis>>;
   run_teams<Work, T>(job, ceil_div(job.n * job.n, 4), gpu);
 }
 
 STRUCTOPS_INSTANTIATE(decompose, Eigh);
 STRUCTOPS_INSTANTIATE(decompose, EighGradient);
 STRUCTOPS_INSTANTIATE(decompose, Map);
+STRUCTOPS_INSTANTIATE(decompose, Dominant);
 
 }  // namespace structops::spectral

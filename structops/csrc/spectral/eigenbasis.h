@@ -62,24 +62,39 @@ struct InEigenbasis {
   static constexpr bool kBounded = true;
 
   static int64_t numbers(const Batch& job) {
-    return 3 * grid_numbers(job.n, job.n) + 3 * grid_numbers(1, job.n);
+    return 3 * grid_numbers(job.n, job.n) + 5 * grid_numbers(1, job.n);
   }
 
   template <class Team, class T>
   STRUCTOPS_TEAM static void run(Team& team, const EighGradient<T>& job) {
     using N = typename Team::Number;
     const Eigenbasis<Team> basis(team, job);
-    if (job.d_values) team.load(basis.diagonal, job.d_values);
+    const Grid<N> values = basis.values, g = basis.diagonal, x = basis.half;
+    if (job.d_values) {
+      team.load(g, job.d_values);
+    } else {
+      team.each(job.n, [=](int i) { g[i] = N{}; });
+    }
     if (job.d_vectors) {
-      const Spectrum<T, N> spectrum(basis.values, job);
+      const Spectrum<T, N> spectrum(values, job);
       team.load(basis.inner, job.d_vectors);
       basis.set_half(basis.v.transposed(), basis.inner);
-      basis.set_inner([&](int i, int j) {
-        const N weight =
-            job.terms ? spectrum.series(i, j, job.terms) : spectrum.inverse_gap(i, j, 0);
-        const N entry = weight * ((basis.half(i, j) - basis.half(j, i)) / 2);
-        return i == j && job.d_values ? entry + basis.diagonal[i] : entry;
-      });
+      const auto weigh = [&](auto term) {
+        basis.set_inner([&](int i, int j) {
+          const N top = (x(i, j) - x(j, i)) / 2;  // on the diagonal, 0 or NaN
+          return i == j ? top + g[i] : term(i, j, top);
+        });
+      };
+      const N close = Ties<T, N>::close_gap(spectrum, job);
+      if (job.terms) {
+        weigh([&](int i, int j, N top) { return spectrum.series(i, j, job.terms) * top; });
+        team.each(1, [&](int) { basis.inner(0, 0) += spectrum.poison; });
+      } else if (team.any(job.n - 1, [=](int i) { return values[i + 1] - values[i] <= close; })) {
+        const Ties<T, N> ties(team, spectrum, basis.v, x, g, job);
+        weigh([&](int i, int j, N top) { return top / ties.divisor(i, j); });
+      } else {
+        weigh([&](int i, int j, N top) { return top / (values[j] - values[i]); });
+      }
     }
     basis.store(job.d_matrix, !job.d_vectors);
   }
@@ -87,7 +102,7 @@ struct InEigenbasis {
   template <class Team, class T>
   STRUCTOPS_TEAM static void run(Team& team, const Map<T>& job) {
     const Eigenbasis<Team> basis(team, job);
-    const Mapped<T, typename Team::Number> mapped(team, basis.values, job);
+    const Mapped<T, typename Team::Number> mapped(team, basis.values, basis.v, basis.diagonal, job);
     if (job.grad) {
       const auto inner = basis.inner;
       team.load(inner, job.grad);

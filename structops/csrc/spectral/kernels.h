@@ -17,14 +17,17 @@ struct Batch {
   int n;
 };
 
+// `rounding` is the machine epsilon of the caller's products. A matrix that is plainly not
+// symmetric is refused: on the CPU the call throws, and on a GPU it fails an assertion.
 template <class T>
 struct Eigh : Batch {
+  T rounding;
   const T* matrix;
   T *values, *vectors;
 };
 
 // A spectrum is indefinite if it goes below -slack times its largest magnitude. Eigenvalues within
-// `tolerance` times that magnitude of each other count as equal.
+// `tolerance` times that magnitude of each other are close.
 template <class T>
 struct Decomposed : Batch {
   const T *values, *vectors;
@@ -34,6 +37,7 @@ struct Decomposed : Batch {
 template <class T>
 struct EighGradient : Decomposed<T> {
   int64_t terms;  // of the series, or 0 for the exact gradient
+  T rounding;
   const T *d_values, *d_vectors;
   T* d_matrix;
 };
@@ -42,11 +46,13 @@ struct EighGradient : Decomposed<T> {
 enum class Function { kSqrt, kInverseSqrt, kLog, kProjector };
 
 // The function of the matrix or, if there is a `grad` for that, the matrix's gradient.
+// An eigenvalue is rounding noise up to `noise` times its own scale plus `reach` times the largest.
 template <class T>
 struct Map : Decomposed<T> {
   Function function;
-  T eps;
+  T eps, noise, reach;
   int rank;
+  bool trusted;
   const T* grad;
   T* result;
 };
@@ -75,8 +81,16 @@ struct SeriesGradient : Iteration<T> {
   T* d_matrix;
 };
 
+// The dominant eigenvector from the start `vector`. Or, if there is a `grad` for the eigenvector
+// `vector`, the matrix's gradient.
+template <class T>
+struct Dominant : Batch {
+  const T *matrix, *vector, *grad;
+  T* result;
+};
+
 template <template <class> class Job, class T>
-void decompose(const Job<T>& job, Executor on);  // Eigh, EighGradient or Map
+void decompose(const Job<T>& job, Executor on);  // Eigh, EighGradient, Map or Dominant
 
 template <template <class> class Job, class T>
 void iterate(const Job<T>& job, Executor on);  // Power, UnrolledGradient or SeriesGradient
