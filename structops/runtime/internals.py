@@ -44,7 +44,8 @@ def in_forward_mode() -> bool:
 def _primal(tensor: Tensor) -> Tensor:
     functorch = torch._C._functorch
     if not functorch.is_batchedtensor(tensor):
-        return forward_ad.unpack_dual(tensor).primal  # which has no rule for vmap
+        primal: Tensor = forward_ad.unpack_dual(tensor).primal  # which has no rule for vmap
+        return primal
     place = functorch.maybe_get_bdim(tensor), functorch.maybe_get_level(tensor)
     return functorch._add_batch_dim(_primal(functorch.get_unwrapped(tensor)), *place)
 

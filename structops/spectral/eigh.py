@@ -197,7 +197,8 @@ def rounding_of(matrix: Tensor) -> float:
 
 
 decomposition = register(
-    "eigh(Tensor matrix, int num_terms, float slack, float rounding, float? eps) -> (Tensor, Tensor)",
+    "eigh(Tensor matrix, int num_terms, float slack, float rounding, float? eps)"
+    " -> (Tensor, Tensor)",
     family="spectral",
     shape=_shape,
     derivation=lambda matrix, _, __, rounding, eps: decompose(matrix.detach(), rounding, eps),

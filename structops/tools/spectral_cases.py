@@ -29,8 +29,10 @@ def _pair(
     if name == "power_iteration_once":
         top = torch.linalg.eigh(M)[1][..., -1:]
         return ours, peers.power_iteration, (M, top.contiguous())
+    if name.endswith("converged"):
+        return ours, peers.dominant, (M, v)
     if name.startswith("power"):
-        return ours, peers.power_iteration, (M, v)
+        return partial(ours, num_iter=19), peers.power_iteration, (M, v)
     if name.startswith("eigh"):
         return ours, torch.linalg.eigh, (M,)
     extra = {"top_eigh": (1,), "eigenprojector": (1,), "matrix_function": (torch.tanh,)}
@@ -88,5 +90,5 @@ def _cases(name: str, device: str) -> Iterator[Case]:
 
 
 def cases_for(name: str) -> list[Case]:
-    """The cases of a function, whose name is followed by " series" for that gradient."""
+    """The cases of a function, whose name may be followed by " series" or " converged"."""
     return [case for device in ("cpu", "cuda") for case in _cases(name, device)]

@@ -75,6 +75,13 @@ def _series(M: Tensor, start: Tensor, K: int) -> Tensor:
     return _once(M, _power(M, start, K), K)
 
 
+def _converged(M: Tensor, start: Tensor) -> Tensor:
+    v = start.detach().reshape(*M.shape[:-1], 1)
+    for _ in range(8):  # the samples' second eigenvalue is well under 0.7 of the first
+        v = _power(M, v, 16)
+    return v.reshape(start.shape) + 0 * start
+
+
 def _eigh(M: Tensor) -> tuple[Tensor, Tensor]:
     values, V = torch.linalg.eigh((M + M.mT) / 2)
     return values, V * torch.where(V.amax(-2, True) > -V.amin(-2, True), 1, -1)
@@ -101,6 +108,7 @@ def _bad(*rest: Any, name: str = "", wrong: tuple[Any, ...] = ()) -> Callable[..
 
     def calls(source: Source) -> list[BadCall]:
         M = source.randn(5, 3, 3)
+        M = M + M.mT
         others = [source.randn(*x) if isinstance(x, tuple) else x for x in rest]
         shapes = M[..., :2], M[0, 0], M[0, 0, 0], M[:, :0, :0]
         return [
@@ -114,13 +122,20 @@ def _bad(*rest: Any, name: str = "", wrong: tuple[Any, ...] = ()) -> Callable[..
 
 def _bad_iteration(source: Source) -> list[BadCall]:
     shapes = (5, 4), (4, 3), (), (5, 3, 2), (4, 3, 1), (5, 1)
-    return _bad((5, 3), 2, name="num_iter", wrong=(-1,))(source) + [
+    return _bad((5, 3), 2, name="num_iter", wrong=(-1, 2**24 + 1))(source) + [
         BadCall((source.randn(5, 3, 3), source.randn(*shape), 2), ValueError, "vector")
         for shape in shapes
     ]
 
 
-def _row(name: str, kernels: tuple[str, ...], grad: str = "", **fields: Any) -> Row:
+def _bad_start(source: Source) -> list[BadCall]:
+    calls = _bad_iteration(source)
+    return [call._replace(args=call.args[:2]) for call in calls if call.culprit != "num_iter"]
+
+
+def _row(
+    name: str, kernels: tuple[str, ...], grad: str = "", variant: str = "", **fields: Any
+) -> Row:
     function = getattr(structops, name)
     return Row(
         name,
@@ -130,16 +145,16 @@ def _row(name: str, kernels: tuple[str, ...], grad: str = "", **fields: Any) -> 
         sample_dims=2,
         dtypes=REAL,
         autocast="float32",
-        variant=grad and f'grad="{grad}"',
+        variant=f'grad="{grad}"' if grad else variant,
         kernels=kernels,
         structured=True,
-        cases=cases_for(f"{name} {grad}".strip()),
+        cases=cases_for(f"{name} {grad or variant}".strip()),
         **fields,
     )
 
 
 _APPROXIMATE = {"Gradients": "An approximation by design, checked against its definition."}
-_DISTINCT = {"Gradients": "Second order holds at distinct eigenvalues."}
+_DISTINCT = {"Gradients": "Second order is NaN at repeated eigenvalues."}
 _power_row = partial(_row, sample=_iteration, bad_calls=_bad_iteration)
 _unrolled_row = partial(
     _power_row, kernels=("power_iteration", "power_iteration_vjp"), oracle=_by_columns(_power)
@@ -163,7 +178,6 @@ _map_row = partial(
     kernels=("eigh", "spectral_map", "spectral_map_vjp"),
     sample=lambda source: (_symmetric(source), source.pick([0.0, 0.25]) * source.scale),
     bad_calls=_bad(0.0, name="eps", wrong=(-1e-3, torch.nan, torch.inf)),
-    exceptions=_DISTINCT,
 )
 _RANKED: dict[str, Any] = {"sample": _with_rank, "bad_calls": _bad(1, name="k", wrong=(0, -1, 4))}
 
@@ -185,6 +199,7 @@ _MULTIPLY_ADDS: dict[str, Callable[..., tuple[float, float]]] = {
     ),
     "spectral_compose": _cubes(1, 4),
     "power_iteration": lambda matrix, num_iter: with_backward(matrix.numel() * num_iter),
+    "dominant": _cubes(6, 8),  # about as many squarings
     "power_series": lambda matrix, num_iter, iterates: (
         iterates * matrix.numel() * num_iter,
         matrix.numel() * num_iter,
@@ -215,6 +230,14 @@ OPERATORS = [
         exceptions=_DISTINCT | {"Export": "It needs static shapes."},
     ),
     _unrolled_row("power_iteration", peer=_looped),
+    _row(
+        "power_iteration",
+        ("dominant", "dominant_vjp"),
+        variant="converged",
+        sample=lambda source: _iteration(source)[:2],
+        bad_calls=_bad_start,
+        oracle=_converged,
+    ),
     _unrolled_row("power_iteration_unstable"),
     _series_row("power_iteration", grad="series", oracle=_by_columns(_series)),
     _series_row(

@@ -124,3 +124,9 @@ def test_too_many_steps_are_refused():
     for function in (power_iteration, power_iteration_once):
         with pytest.raises(ValueError, match=r"^num_iter must be at most 16777216, got "):
             function(torch.eye(2), torch.ones(2), 10**9)
+
+
+def test_the_operator_is_well_registered(each_backend):
+    M, start = randn(2, 1, 4, 4).abs().requires_grad_(), randn(2, 3, 4).requires_grad_()
+    results = torch.library.opcheck(torch.ops.structops.dominant.default, (M, start))
+    assert set(results.values()) == {"SUCCESS"}

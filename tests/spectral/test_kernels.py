@@ -37,8 +37,10 @@ def check_symmetric(n, count, device="cpu"):
 
 
 def check_iterations(n, count, steps, device="cpu"):
+    # The shift slows the steps, or the gradient for the start would decay into rounding noise.
+    M = randn(count, n, n).abs() + n * steps / 4 * torch.eye(n)
     for function in ITERATIONS:
-        check(function, (randn(count, n, n).abs(), randn(count, n, seed=2).abs(), steps), device)
+        check(function, (M, randn(count, n, seed=2).abs(), steps), device)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
