@@ -25,9 +25,7 @@ def planted(name, message, device="cpu"):
 
 @each_row
 @pytest.mark.parametrize("message", [FAULT, "structops cannot allocate 9 elements"])
-def test_a_fault_comes_from_the_only_call(row, message, request):
-    if row.name == "baddbmm":
-        request.applymarker(pytest.mark.xfail(reason="its own shortcut tries again", strict=True))
+def test_a_fault_comes_from_the_only_call(row, message):
     args = sample(row)
     calls = private_calls(row, args)
     names = {op.name().removeprefix("structops::") for op, *_ in calls.forward + calls.backward}
