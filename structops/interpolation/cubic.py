@@ -84,7 +84,10 @@ def uneven(axis: Tensor, eps: float) -> Tensor:
     axis = precise(axis)
     spacing = (axis[-1] - axis[0]) / (axis.shape[0] - 1)
     error = axis - axis[0] - spacing * torch.arange(axis.shape[0], device=axis.device)
-    allowed = 1e-3 * spacing + 4 * eps * torch.maximum(-axis[0], axis[-1])
+    # A node that float32 can hold may have been made in it.
+    own = torch.full_like(axis, eps).masked_fill(axis.float() == axis, max(eps, 2**-23))
+    rounding = 4 * own * torch.maximum(-axis[0], axis[-1])
+    allowed = 1e-3 * spacing + rounding.minimum(max(0.01, 8 * eps) * spacing)
     return ~((error.abs() <= allowed) & (spacing > 0) & (spacing < math.inf))
 
 
@@ -92,13 +95,19 @@ def _outside(x: Tensor, axis: Tensor) -> Tensor:
     return ~((x >= axis[0]) & (x <= axis[-1]))
 
 
+def _shown(x: Tensor) -> str:
+    """With enough digits to tell timestamps apart, and no more than the number has."""
+    number = x.item()
+    return f"{number:.8g}" if abs(number) < 1e4 else f"{number:.16g}"
+
+
 def check_inside(name: str, points: Tensor, ranges: Sequence[Tensor]) -> None:
     """Requires points (..., d) between the first and last entry of each of the `ranges`."""
     for a, axis in enumerate(ranges):
         if (bad := _outside(points[..., a], axis.to(points.dtype))).any():
-            expected = f"between {axis[0]:.8g} and {axis[-1]:.8g} on axis {a}"
-            got = points[..., a][bad][0].item()
-            raise ValueError(f"{name} must be {expected}, got {got:.8g}") from None
+            expected = f"between {_shown(axis[0])} and {_shown(axis[-1])} on axis {a}"
+            got = _shown(points[..., a][bad][0])
+            raise ValueError(f"{name} must be {expected}, got {got}") from None
 
 
 def _check(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float) -> None:
@@ -106,7 +115,8 @@ def _check(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float) -> N
     for a, axis in enumerate(axes):
         if uneven(axis, eps).any():
             got = f"steps from {axis.diff().min():.6g} to {axis.diff().max():.6g}"
-            raise ValueError(f"grids[{a}] must increase in even steps, got {got}") from None
+            expected = "increase in even steps, in a dtype that has the digits for them"
+            raise ValueError(f"grids[{a}] must {expected}, got {got}") from None
     check_inside("points", points, axes)
 
 
@@ -120,10 +130,20 @@ def _derivation(
     return values * one, indices
 
 
+MOST_AXES = 10
+
+
+def check_axes(name: str, count: int) -> None:
+    """Requires few enough axes for a point's 4^d taps."""
+    if count > MOST_AXES:
+        raise ValueError(f"{name} must have at most {MOST_AXES} dimensions, got {count}")
+
+
 def cubic_shape(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float) -> list[Spec]:
     """The shape function."""
     check_dtypes({"points": points, "nodes": nodes}, FULL_DTYPES)
     dtype, d = check_alike(points=points, nodes=nodes), len(sizes)
+    check_axes("grids", d)
     check_number("eps", eps, most=1)
     if points.dim() == 0 or points.shape[-1] != d or d == 0:
         raise shape_error("points", f"(..., {d}), with a coordinate for each of the grids", points)
@@ -152,12 +172,25 @@ _operator = register(
 )
 
 
-def grid_arguments(grids: Sequence[Tensor], points: Tensor) -> tuple[Tensor, list[int], float]:
-    """An operator's `nodes`, `sizes` and `eps`, for points in float32 or float64."""
+def _in_double(points: Tensor, grids: Sequence[Tensor]) -> Tensor:
+    """`points` in float64. One at the end of an axis, as float32 rounds that, goes on the end."""
+    at = points.double()
+    if points.shape[-1:] != (len(grids),):  # for the shape function to refuse
+        return at
+    ends = [torch.stack([grid[end].double() for grid in grids]) for end in (0, -1)]
+    inside = at.detach().clamp(*(end.detach() for end in ends))
+    return at + (inside - at.detach()).where(inside.float() == points, 0)
+
+
+def grid_arguments(
+    grids: Sequence[Tensor], points: Tensor
+) -> tuple[Tensor, Tensor, list[int], float]:
+    """An operator's `points`, `nodes`, `sizes` and `eps`, for points in float32 or float64."""
     if not isinstance(grids, (list, tuple)):
         raise TypeError(f"grids must be a list of tensors, got {type(grids).__name__}")
     if not grids:
         raise ValueError("grids must have at least one axis, got none")
+    check_axes("grids", len(grids))
     named = {f"grids[{a}]": grid for a, grid in enumerate(grids)}
     check_dtypes(named, REAL_DTYPES)
     for name, grid in named.items():
@@ -167,22 +200,24 @@ def grid_arguments(grids: Sequence[Tensor], points: Tensor) -> tuple[Tensor, lis
         if grid.device != points.device:
             where = f"{points.device}, got {grid.device}"
             raise ValueError(f"{name} must be on the device of points, {where}")
-    eps = max([torch.finfo(x).eps for x in (torch.float32, *(grid.dtype for grid in grids))])
+    eps = max([torch.finfo(grid.dtype).eps for grid in grids])
+    if points.dtype != torch.float64 and any(grid.dtype == torch.float64 for grid in grids):
+        points = _in_double(points, grids)
     nodes = torch.cat([grid.detach().to(points.dtype) for grid in grids])
-    return nodes, [grid.shape[0] for grid in grids], eps
+    return points, nodes, [grid.shape[0] for grid in grids], eps
 
 # %% ../../nbs/interpolation/02_cubic.ipynb #2c2a47f2
 def cubic_interpolation(grids: Sequence[Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
     """The `indices` and `values`, both (..., 4^d), that interpolate a grid at `points` (..., d).
 
     `grids` is a list of d increasing, evenly spaced 1-D tensors, each of at least 4 nodes. They may
-    differ in size and range. Indices number the whole grid, with the first axis varying slowest.
+    differ in size, range and dtype, and d is at most 10. Indices number the whole grid, of at most
+    2^62 nodes, with the first axis varying slowest.
     The weights are Keys' cubic with a = −0.5, and his boundary rule in the first and last cells.
 
     `values` has the dtype of `points`, and is differentiable in them but not in the grids. A point
     that is off the grid, or NaN, raises `ValueError`.
     """
     dtype = check_alike(**after_autocast({"points": points}))
-    points = widened(points)
-    values, indices = _operator(points, *grid_arguments(grids, points))
+    values, indices = _operator(*grid_arguments(grids, widened(points)))
     return indices, rounded(values, dtype)

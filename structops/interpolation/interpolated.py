@@ -9,13 +9,16 @@ __all__ = ['interpolated_matmul']
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .arguments import check_sparse
+from .arguments import check_sparse, whole_batch
 from .products import interp_matmul, interp_t_matmul
 from ..runtime.arguments import check_alike, common_batch, shape_error
 from ..runtime.precision import after_autocast, rounded, widened
+from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/interpolation/03_interpolated.ipynb #b95af57e
 def _check_base(base: Any) -> None:
@@ -23,6 +26,12 @@ def _check_base(base: Any) -> None:
         raise TypeError(f"base must be a tensor, or have .shape and @, got {type(base).__name__}")
     if len(base.shape) < 2:
         raise shape_error("base", "(..., left size, right size)", base)
+
+
+def _apart(base: Tensor) -> Tensor:
+    """Repeats that each need a gradient are multiplied one by one, as contiguous matrices are."""
+    repeats = base.requires_grad and not torch.compiler.is_compiling() and 0 in base.stride()[:-2]
+    return base.contiguous() if repeats else base
 
 
 def _on_side(side: str, product: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -43,15 +52,15 @@ def interpolated_matmul(
     """W_l @ base @ W_rᵀ @ rhs, with each W given as in `interp_matmul`.
 
     - `base`: (..., left size, right size); a tensor, or any object with `.shape` and `@`. An object
-      is given float32 in place of half precision.
+      is given float32 in place of half precision, and computes its own backward.
     - `rhs`: (..., right rows, columns), or a vector.
 
     All batch dimensions broadcast. `base`, both values and `rhs` get gradients.
     """
     reals = {"left_values": left_values, "right_values": right_values, "rhs": rhs}
-    dtype = check_alike(
-        **after_autocast({"base": base} | reals if isinstance(base, Tensor) else reals)
-    )
+    tensors = {"base": base} | reals if isinstance(base, Tensor) else reals
+    once = {name: unexpanded(tensor) for name, tensor in tensors.items()}
+    dtype = check_alike(**after_autocast(once))
     _check_base(base)
     check_sparse(left_indices, left_values, "left_")
     check_sparse(right_indices, right_values, "right_")
@@ -59,13 +68,17 @@ def interpolated_matmul(
         rows = right_indices.shape[-2]
         raise shape_error("rhs", f"(..., {rows}, columns) or ({rows},)", rhs)
     others = {"base": base, "left_indices": left_indices, "right_indices": right_indices}
-    common_batch({name: x.shape for name, x in (others | reals).items()})
+    batch = common_batch({name: x.shape for name, x in (others | reals).items()})
 
-    columns = widened(rhs[:, None] if rhs.dim() == 1 else rhs)
+    wide = {name: widened(tensor) for name, tensor in once.items()}
+    columns = wide["rhs"][:, None] if rhs.dim() == 1 else wide["rhs"]
     with without_autocast([rhs]):
-        right = right_indices, widened(right_values), columns, base.shape[-1]
-        on_grid = (widened(base) if isinstance(base, Tensor) else base) @ _on_side(
-            "right_", interp_t_matmul, *right
-        )
-        result = _on_side("left_", interp_matmul, left_indices, widened(left_values), on_grid)
+        right = unexpanded(right_indices), wide["right_values"], columns, base.shape[-1]
+        x = _on_side("right_", interp_t_matmul, *right)
+        if isinstance(base, Tensor):
+            x = full_matmul(_apart(wide["base"]), x)
+        else:  # an object is not left to broadcast what the caller expanded
+            x = base @ x.expand(*whole_batch(right_indices, right_values, rhs), -1, -1)
+        result = _on_side("left_", interp_matmul, left_indices, wide["left_values"], x)
+    result = written_out(result, (*batch, *result.shape[-2:]))
     return rounded(result.squeeze(-1) if rhs.dim() == 1 else result, dtype)

@@ -6,60 +6,101 @@
 __all__ = ['gather', 'scatter', 'sample', 'gather_backward', 'scatter_backward', 'interp_matmul', 'interp_t_matmul']
 
 # %% ../../nbs/interpolation/01_products.ipynb #c71f79d1
+import math
+from collections.abc import Sequence
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from structops.interpolation.arguments import (
     Call,
-    has_work,
+    check_size,
+    has_kernel,
     product_shape,
+    whole_batch,
 )
-from ..runtime.arguments import check_integer
 from ..runtime.indices import check_indices
 from ..runtime.register import register
 from ..runtime.rules import Gradients
+from ..runtime.sharing import NO_ROW, rows_of, unexpanded
 
 # %% ../../nbs/interpolation/01_products.ipynb #3f9ccf32
-def _tap(indices: Tensor, t: int, like: Tensor) -> Tensor:
-    return indices[..., t, None].long().expand(*indices.shape[:-1], like.shape[-1])
+def _nodes(indices: Tensor, t: int, grids: Sequence[int]) -> Tensor:
+    """Tap t's places among `grids` (..., size, columns) that are laid end to end."""
+    j, (*batch, size, _) = indices[..., t].long(), grids
+    starts = size * torch.arange(math.prod(batch), device=j.device).view(*batch, 1)
+    return (starts + j).where((j >= 0) & (j < size), NO_ROW)
 
 
-def gather(indices: Tensor, values: Tensor, x: Tensor) -> Tensor:
-    """W x."""
-    result = x.new_zeros((*values.shape[:-1], x.shape[-1]))
-    for t in range(values.shape[-1]):
-        result = result + values[..., t, None] * x.gather(-2, _tap(indices, t, x))
-    return result
+def _tap(indices: Tensor, t: int, x: Tensor) -> Tensor:
+    return rows_of(x.flatten(0, -2), _nodes(indices, t, x.shape))
 
 
-def scatter(indices: Tensor, values: Tensor, y: Tensor, size: int) -> Tensor:
-    """Wᵀ y."""
-    result = y.new_zeros((*y.shape[:-2], size, y.shape[-1]))
-    for t in range(values.shape[-1]):
-        result = result.scatter_add(-2, _tap(indices, t, y), values[..., t, None] * y)
-    return result
+def _blocks(batch: Sequence[int], grids: Sequence[int], *by_row: Tensor) -> list[Sequence[Tensor]]:
+    """`by_row` in blocks, whose taps each fetch a million numbers or as many as the grids have."""
+    if not all(isinstance(size, int) for size in (*batch, *grids, by_row[0].shape[-2])):
+        return [by_row]
+    rows = max(1, max(2**20, math.prod(grids)) // max(1, math.prod(batch) * grids[-1]))
+    return list(zip(*(tensor.split(rows, -2) for tensor in by_row), strict=True))
+
+
+def gather(indices: Tensor, values: Tensor, x: Tensor, onto: Sequence[int] | None = None) -> Tensor:
+    """W x, summed `onto` these batch dimensions if given."""
+    batch, x, results = whole_batch(indices, values, x), unexpanded(x).contiguous(), []
+    for j, w in _blocks(batch, x.shape, indices, values):
+        total = x.new_zeros((*batch, w.shape[-2], x.shape[-1]))
+        for t in range(w.shape[-1]):
+            total = total + w[..., t, None] * _tap(j, t, x)
+        results.append(total if onto is None else total.sum_to_size(*onto, *total.shape[-2:]))
+    return torch.cat(results, -2)
+
+
+def scatter(
+    indices: Tensor, values: Tensor, y: Tensor, size: int, onto: Sequence[int] | None = None
+) -> Tensor:
+    """Wᵀ y, likewise."""
+    batch, result = whole_batch(indices, values, y), None
+    grids = (*(batch if onto is None else onto), size, y.shape[-1])
+    for j, w, part in _blocks(batch, grids, indices, values, y):
+        total, shape = y.new_zeros(grids).flatten(0, -2), (*batch, *part.shape[-2:])
+        for t in range(w.shape[-1]):
+            terms = (w[..., t, None] * part).expand(shape).flatten(0, -2)
+            nodes = _nodes(j, t, grids).expand(shape[:-1]).flatten()
+            total = total.scatter_add(0, nodes[:, None].expand_as(terms), terms)
+        result = total if result is None else result + total
+    return cast(Tensor, result).reshape(grids)
 
 # %% ../../nbs/interpolation/01_products.ipynb #b0c278d3
-def sample(indices: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """y xᵀ, at the entries that W has."""
-    dots = [(y * x.gather(-2, _tap(indices, t, x))).sum(-1) for t in range(indices.shape[-1])]
-    return torch.stack(dots, -1) if dots else y.new_zeros(indices.shape)
+def sample(indices: Tensor, y: Tensor, x: Tensor, onto: Sequence[int]) -> Tensor:
+    """y xᵀ at the entries that W has, summed `onto` these batch dimensions."""
+    batch, x, results = whole_batch(indices, y, x), unexpanded(x).contiguous(), []
+    for j, part in _blocks(batch, x.shape, indices, y):
+        rows = j.shape[-2]
+        dots = ((part * _tap(j, t, x)).sum(-1).expand(*batch, rows) for t in range(j.shape[-1]))
+        sums = [dot.sum_to_size(*onto, rows) for dot in dots]
+        results.append(torch.stack(sums, -1) if sums else y.new_zeros((*onto, rows, 0)))
+    return torch.cat(results, -2)
 
 
 def gather_backward(
     g: Tensor, indices: Tensor, values: Tensor, x: Tensor, *, needs: tuple[bool, ...]
 ) -> Gradients:
     """The gradients of `gather`."""
-    d_values = sample(indices, g, x) if needs[1] else None
-    return None, d_values, scatter(indices, values, g, x.shape[-2]) if needs[2] else None
+    d_values = sample(indices, g, x, values.shape[:-2]) if needs[1] else None
+    return (
+        None,
+        d_values,
+        scatter(indices, values, g, x.shape[-2], x.shape[:-2]) if needs[2] else None,
+    )
 
 
 def scatter_backward(
     g: Tensor, indices: Tensor, values: Tensor, y: Tensor, size: int, *, needs: tuple[bool, ...]
 ) -> Gradients:
     """The gradients of `scatter`."""
-    d_values = sample(indices, y, g) if needs[1] else None
-    return None, d_values, gather(indices, values, g) if needs[2] else None
+    d_values = sample(indices, y, g, values.shape[:-2]) if needs[1] else None
+    return None, d_values, gather(indices, values, g, y.shape[:-2]) if needs[2] else None
 
 # %% ../../nbs/interpolation/01_products.ipynb #4354fed1
 _gather = register(
@@ -68,8 +109,8 @@ _gather = register(
     shape=product_shape,
     derivation=gather,
     backward=gather_backward,
-    check=lambda indices, values, rhs: check_indices("indices", indices, rhs.shape[-2]),
-    covers=has_work,
+    check=lambda indices, values, rhs: check_indices("indices", unexpanded(indices), rhs.shape[-2]),
+    covers=has_kernel,
     autocast="float32",
 )
 _scatter = register(
@@ -78,8 +119,8 @@ _scatter = register(
     shape=product_shape,
     derivation=scatter,
     backward=scatter_backward,
-    check=lambda indices, values, rhs, size: check_indices("indices", indices, size),
-    covers=has_work,
+    check=lambda indices, values, rhs, size: check_indices("indices", unexpanded(indices), size),
+    covers=has_kernel,
     autocast="float32",
 )
 
@@ -98,10 +139,10 @@ def interp_matmul(indices: Tensor, values: Tensor, rhs: Tensor) -> Tensor:
 
 
 def interp_t_matmul(indices: Tensor, values: Tensor, rhs: Tensor, size: int) -> Tensor:
-    """Wᵀ @ rhs, for the W of `interp_matmul` with `size` columns.
+    """Wᵀ @ rhs, for the W of `interp_matmul` with `size` columns, at most 2^32.
 
     `rhs` is (..., rows, columns), or a vector (rows,). The result is (..., size, columns), or
     (..., size).
     """
     call = Call(indices, values, rhs)
-    return call.finished(_scatter(*call.operands, check_integer("size", size, least=0)))
+    return call.finished(_scatter(*call.operands, check_size(size)))

@@ -73,5 +73,6 @@ _operator = register(
 
 def cubic_statistics(grids: Sequence[Tensor], points: Tensor, y: Tensor) -> Tensor:
     """The statistics of `points` (N, d) and targets `y` (N,). They have no gradient."""
-    sums: Tensor = _operator(points.detach(), y.detach(), *grid_arguments(grids, points))
+    at, *grid = grid_arguments(grids, points.detach())
+    sums: Tensor = _operator(at, y.detach().to(at.dtype), *grid)
     return sums

@@ -1,7 +1,7 @@
 """Cubic weights up to the grid's edges, and their statistics."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -80,6 +80,64 @@ def test_a_point_off_the_grid_names_the_axis_and_its_range(bad, each_backend):
 def test_a_float32_point_on_the_end_of_a_float64_grid_is_inside():
     grids, points = grids_and_points(2)
     assert_close(cubic_interpolation(grids, points[:2].float())[1].amax(1), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("offset", "cell"), [(1.7e9 + 17.3, 1000), (5e6 + 0.2, 3), (-5e6 - 0.2, 3), (0, 1e-30)]
+)
+def test_float32_points_do_not_round_a_float64_grid(offset, cell, device):
+    nodes = torch.arange(20, dtype=torch.float64, device=device)
+    share = Source(torch.float64, device=device).randn(50, 1).sigmoid()
+    x = (offset + cell * (1 + 17 * share)).float()
+
+    def weights(grid, x):
+        return dense(*cubic_interpolation([grid], x), 20).float()
+
+    found, grads = differentiate(partial(weights, offset + cell * nodes), (x,))
+    clean = (x.double() - offset) / cell
+    W, slope = differentiate(partial(weights, nodes), (clean,), grads)[0]
+    assert_agree([found[0], found[1].double() * cell], [W, slope], 2e-6)
+
+
+def test_a_rounded_end_takes_the_end_node(device):
+    grid = 1.7e9 + torch.linspace(17, 1000, 20, dtype=torch.float64, device=device)
+    W = dense(*cubic_interpolation([grid], grid[[0, -1], None].float()), 20)
+    assert_agree(W, torch.eye(20, device=device)[[0, -1]], 1e-6)
+
+
+UNEVEN = {
+    "timestamps with a gap": 1.7e9 + torch.tensor([0, 1, 2, 3, 5, 6.0], dtype=torch.float64),
+    "timestamps with jitter": 1.7e9 + torch.tensor([0, 1, 2.005, 3, 4], dtype=torch.float64),
+    "northings with a gap": 5e6 + torch.tensor([0, 1, 2, 3, 5, 6.0]),
+    "steps that float32 cannot hold": torch.linspace(1e6, 1e6 + 10, 101),
+    "steps that bfloat16 cannot hold": torch.linspace(0, 1, 100).bfloat16(),
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_an_uneven_grid_is_refused_wherever_it_lies(name, each_backend):
+    grid = UNEVEN[name]
+    with pytest.raises(ValueError, match=r"^grids\[0\] must increase in even steps"):
+        cubic_interpolation([grid], grid[1:3, None])
+
+
+def test_grids_that_are_only_rounded_are_accepted(device):
+    fine = torch.linspace(1000, 1001, 100, device=device)
+    coarse = torch.linspace(0, 1, 10, device=device)
+    for grid in fine, fine.double(), coarse.half(), coarse.bfloat16():
+        W = dense(*cubic_interpolation([grid], grid[:, None].float()), len(grid))
+        assert (W.diagonal() > 0.98).all()
+
+
+def test_a_timestamp_off_the_grid_is_named_in_full():
+    grid = 1.7e9 + torch.arange(5, dtype=torch.float64)
+    with pytest.raises(ValueError, match=r"1700000000 and 1700000004 on axis 0, got 1700000004\.5"):
+        cubic_interpolation([grid], grid[-1:] + 0.5)
+
+
+def test_too_many_axes():
+    with pytest.raises(ValueError, match=r"^grids must have at most 10 dimensions, got 16"):
+        cubic_interpolation([torch.linspace(0, 1, 9)] * 16, torch.rand(2, 16))
 
 
 def check_statistics(d, count, device="cpu"):

@@ -74,6 +74,24 @@ def test_empty_rows_taps_and_columns(sizes):
     assert interp_matmul(indices, values, torch.ones(size, columns)).shape == (rows, columns)
 
 
+@pytest.mark.parametrize("size", [2**32 + 1, 2**64])
+def test_a_size_past_the_limit(size, each_backend):
+    with pytest.raises(ValueError, match=f"^size must be at most {2**32}, got {size}"):
+        interp_t_matmul(torch.tensor([[0]]), torch.ones(1, 1), torch.ones(1, 1), size)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_does_not_reach_the_backward(batch, compiled):
+    base, *rest = BOTH.sample(Source(batch=(3,), choose=lambda options: options[-1]))
+    args, function = (base if batch else base[0], *rest), BOTH.function
+    expected, grads = differentiate(function, args)
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu"):
+        assert_agree(differentiate(function, args, grads)[0], expected, 1e-6)
+
+
 def test_indices_may_have_any_layout(device):
     for row, (indices, *rest) in arguments(6, 3, 5, 2, batch=(2, 3), device=device):
         for layout in LAYOUTS.values():
@@ -86,7 +104,7 @@ def test_a_bad_index_raises_in_any_thread_and_under_vmap(index, each_backend):
         indices[-1, -1] = index
         with threads(3), pytest.raises(IndexError, match=f"^indices .* below 5, got {index}"):
             row.function(indices, values, *rest)
-        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
             torch.func.vmap(row.function, (None, 0, *[None] * len(rest)))(
                 indices, values[None], *rest
             )
@@ -109,7 +127,7 @@ def test_the_derivation_makes_nothing_of_rows_by_taps_by_columns():
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            sizes.append(result.numel())
+            sizes.extend(x.numel() for x in (result if isinstance(result, list) else [result]))
             return result
 
     (_, (i, v, x)), (_, (_, _, y, size)) = arguments(100, 8, 20, 8)

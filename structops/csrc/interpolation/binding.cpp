@@ -1,75 +1,51 @@
 // The interpolation kernels as operators in torch.ops.structops_cpu or structops_cuda.
 #include "common/binding.h"
 
+#include "interpolation/batch_binding.h"
 #include "interpolation/kernels.h"
 
 namespace structops::interpolation {
 namespace {
 
-// Contiguous matrices at one stride from each other: the tensor itself if it is such, or a copy.
-class Stacked {
- public:
-  explicit Stacked(const Tensor& tensor) : tensor_(tensor) {
-    const auto sizes = tensor.sizes(), strides = tensor.strides();
-    const int64_t last = sizes.size() - 1, columns = sizes[last], rows = sizes[last - 1];
-    const Rows batch = batch_of_matrices(tensor);
-    stride_ = batch.outer_stride;
-    if (!batch.inner.empty() || (columns > 1 && strides[last] != 1) ||
-        (rows > 1 && strides[last - 1] != columns)) {
-      tensor_ = copy_as(tensor, tensor.scalar_type());
-      stride_ = rows * columns;
-    }
-  }
+constexpr int64_t kLargestSize = int64_t{1} << 32;
 
-  template <class T>
-  operator Stack<T>() const {
-    return {static_cast<const T*>(tensor_.const_data_ptr()), stride_};
-  }
-
- private:
-  Tensor tensor_;
-  int64_t stride_;
-};
+int64_t rows_in(const Tensor& dense) { return dense.dim() < 2 ? 0 : dense.size(dense.dim() - 2); }
 
 // One W, for operands with the columns of `dense`. Empty work is left to torch.
+//
+// A product is summed over the batch dimensions that the `shape` of its result lacks.
 class Matrix {
  public:
   Matrix(const Tensor& indices, const Tensor& values, const Tensor& dense, int64_t size,
          bool deterministic)
-      : indices_(checked(indices, values, dense, size)),
-        values_(values),
-        device_(values, deterministic),
-        like_(values),
-        narrow_(indices.scalar_type() == ScalarType::Int) {
+      : indices_(indices),
+        values_(checked(indices, values, dense, size)),
+        device_(values, deterministic) {
     const int64_t columns = dense.size(dense.dim() - 1);
-    taps = shape_of(values);
-    on_rows = ending(taps, 1, {columns});
-    on_grid = ending(taps, 2, {size, columns});
+    const Shape whole = broadcast(broadcast(shape_of(values), shape_of(indices)), shape_of(dense));
+    on_rows = ending(whole, 1, {columns});
+    on_grid = ending(whole, 2, {size, columns});
   }
 
-  void require(const Tensor& tensor, const Shape& shape) const {
-    require_alike(tensor, like_, shape);
-  }
-
-  Tensor gather(const Tensor& dense) const {
-    return run(on_rows, [&](auto kernels, auto w, auto* result) {
-      kernels.gather(w, Stacked(dense), result, device_.executor());
+  Tensor gather(const Tensor& dense, const Shape& shape) const {
+    return run(shape, [&](auto kernels, auto& w, const Walk& walk, auto* result) {
+      kernels.gather(w, Stacked(dense, walk), result, device_.executor());
     });
   }
 
-  Tensor scatter(const Tensor& dense) const {
-    return run(on_grid, [&](auto kernels, auto w, auto* result) {
-      kernels.scatter(w, Stacked(dense), result, device_.executor());
+  Tensor scatter(const Tensor& dense, const Shape& shape) const {
+    return run(shape, [&](auto kernels, auto& w, const Walk& walk, auto* result) {
+      kernels.scatter(w, Stacked(dense, walk), result, device_.executor());
     });
   }
 
   Tensor sample(const Tensor& by_row, const Tensor& by_node) const {
-    return run(taps, [&](auto kernels, auto w, auto* result) {
-      kernels.sample(w, Stacked(by_row), Stacked(by_node), result, device_.executor());
+    return run(shape_of(values_), [&](auto kernels, auto& w, const Walk& walk, auto* result) {
+      kernels.sample(w, Stacked(by_row, walk), Stacked(by_node, walk), result, device_.executor());
     });
   }
 
-  Shape taps, on_rows, on_grid;
+  Shape on_rows, on_grid;
 
  private:
   static const Tensor& checked(const Tensor& indices, const Tensor& values, const Tensor& dense,
@@ -77,56 +53,56 @@ class Matrix {
     const ScalarType type = indices.scalar_type();
     require_real(values);
     require_together(indices, values);
+    require_alike(dense, values);
     STRUCTOPS_REQUIRE(type == ScalarType::Int || type == ScalarType::Long);
-    STRUCTOPS_REQUIRE(values.dim() >= 2 && shape_of(indices) == shape_of(values));
-    STRUCTOPS_REQUIRE(dense.dim() == values.dim());
-    STRUCTOPS_REQUIRE(values.numel() > 0 && dense.numel() > 0 && size > 0);
-    return indices;
+    for (const Tensor* tensor : {&indices, &values, &dense}) {
+      STRUCTOPS_REQUIRE(tensor->dim() >= 2 && tensor->dim() <= kMostBatchDims + 2);
+      STRUCTOPS_REQUIRE(tensor->numel() > 0);
+    }
+    STRUCTOPS_REQUIRE(rows_in(indices) == rows_in(values) && size > 0);
+    STRUCTOPS_REQUIRE(indices.size(indices.dim() - 1) == values.size(values.dim() - 1));
+    return values;
   }
 
   template <class Body>
   Tensor run(const Shape& shape, Body body) const {
-    const Tensor result = empty(shape, like_.scalar_type(), like_);
-    const int64_t last = taps.size() - 1, rows = taps[last - 1];
+    const Tensor result = empty(shape, values_.scalar_type(), values_);
+    const Walk walk(on_rows, shape);
+    const Stacked indices(indices_, walk), values(values_, walk);
+    const int64_t last = on_grid.size() - 1, taps = values_.size(values_.dim() - 1);
     const auto with = [&](auto index) {
-      with_real(like_, [&](auto zero) {
+      with_real(values_, [&](auto zero) {
         using Kernels = Products<decltype(zero), decltype(index)>;
-        const typename Kernels::W w{indices_,     values_,    like_.numel() / rows / taps[last],
-                                    rows,         taps[last], on_grid[last - 1],
-                                    on_grid[last]};
-        body(Kernels{}, w, static_cast<decltype(zero)*>(result.mutable_data_ptr()));
+        const typename Kernels::W w{indices,           values, walk.results,      walk.summed,
+                                    on_rows[last - 1], taps,   on_grid[last - 1], on_grid[last]};
+        body(Kernels{}, w, walk, written<decltype(zero)>(result));
       });
     };
-    narrow_ ? with(int32_t{}) : with(int64_t{});
+    indices_.scalar_type() == ScalarType::Int ? with(int32_t{}) : with(int64_t{});
     return result;
   }
 
-  Stacked indices_, values_;
+  const Tensor &indices_, &values_;
   Device device_;
-  const Tensor& like_;
-  bool narrow_;
 };
 
 using Gradients = std::tuple<Gradient, Gradient, Gradient>;
-
-int64_t rows_in(const Tensor& dense) { return dense.dim() < 2 ? 0 : dense.size(dense.dim() - 2); }
 
 #define STRUCTOPS_W "Tensor indices, Tensor values, Tensor rhs"
 
 Tensor matmul(Tensor indices, Tensor values, Tensor rhs) {
   const Matrix w(indices, values, rhs, rows_in(rhs), false);
-  w.require(rhs, w.on_grid);
-  return w.gather(rhs);
+  return w.gather(rhs, w.on_rows);
 }
 STRUCTOPS_BIND(matmul, "interp_matmul", "(" STRUCTOPS_W ") -> Tensor");
 
 Gradients matmul_backward(Tensor grad, Tensor indices, Tensor values, Tensor rhs, int64_t needs,
                           bool deterministic) {
   const Matrix w(indices, values, rhs, rows_in(rhs), deterministic);
-  w.require(rhs, w.on_grid);
-  w.require(grad, w.on_rows);
-  return {
-      {}, needs & 2 ? w.sample(grad, rhs) : Gradient{}, needs & 4 ? w.scatter(grad) : Gradient{}};
+  require_alike(grad, values, w.on_rows);
+  return {{},
+          needs & 2 ? w.sample(grad, rhs) : Gradient{},
+          needs & 4 ? w.scatter(grad, shape_of(rhs)) : Gradient{}};
 }
 STRUCTOPS_BIND(matmul_backward, "interp_matmul_vjp",
                "(Tensor grad, " STRUCTOPS_W
@@ -134,8 +110,8 @@ STRUCTOPS_BIND(matmul_backward, "interp_matmul_vjp",
 
 Tensor t_matmul(Tensor indices, Tensor values, Tensor rhs, int64_t size, bool deterministic) {
   const Matrix w(indices, values, rhs, size, deterministic);
-  w.require(rhs, w.on_rows);
-  return w.scatter(rhs);
+  STRUCTOPS_REQUIRE(rows_in(rhs) == rows_in(values) && size <= kLargestSize);
+  return w.scatter(rhs, w.on_grid);
 }
 STRUCTOPS_BIND(t_matmul, "interp_t_matmul",
                "(" STRUCTOPS_W ", int size, bool deterministic) -> Tensor");
@@ -143,10 +119,11 @@ STRUCTOPS_BIND(t_matmul, "interp_t_matmul",
 Gradients t_matmul_backward(Tensor grad, Tensor indices, Tensor values, Tensor rhs, int64_t size,
                             int64_t needs) {
   const Matrix w(indices, values, rhs, size, false);
-  w.require(rhs, w.on_rows);
-  w.require(grad, w.on_grid);
-  return {
-      {}, needs & 2 ? w.sample(rhs, grad) : Gradient{}, needs & 4 ? w.gather(grad) : Gradient{}};
+  STRUCTOPS_REQUIRE(rows_in(rhs) == rows_in(values));
+  require_alike(grad, values, w.on_grid);
+  return {{},
+          needs & 2 ? w.sample(rhs, grad) : Gradient{},
+          needs & 4 ? w.gather(grad, shape_of(rhs)) : Gradient{}};
 }
 STRUCTOPS_BIND(t_matmul_backward, "interp_t_matmul_vjp",
                "(Tensor grad, " STRUCTOPS_W

@@ -5,22 +5,38 @@
 #pragma once
 
 #include "common/executor.h"
+#include "common/marks.h"
 
 namespace structops::interpolation {
 
-// Contiguous matrices, `stride` elements apart. That is zero if a batch shares one.
+constexpr int kMostBatchDims = 8;
+
+// Contiguous matrices, along batch dimensions that have the stride zero where they share one.
 template <class T>
 struct Stack {
   const T* data;
-  int64_t stride;
+  int64_t stride;  // of the outermost dimension
+  int dims;        // inside that one, innermost first
+  int64_t sizes[kMostBatchDims - 1], strides[kMostBatchDims - 1];
+
+  STRUCTOPS_TEAM const T* operator[](int64_t matrix) const {
+    if (dims == 0) return data + matrix * stride;
+    const T* start = data;
+    STRUCTOPS_UNROLL
+    for (int d = 0; d < kMostBatchDims - 1; ++d) {
+      if (d < dims) start += matrix % sizes[d] * strides[d], matrix /= sizes[d];
+    }
+    return start + matrix * stride;
+  }
 };
 
-// A batch of matrices W, rows by size, and of dense operands with `columns` columns.
+// Matrices W, rows by size, and dense operands with `columns` columns. There are `batch` results,
+// each the sum over `summed` consecutive matrices, as the gradient of a shared operand is.
 template <class T, class Index>
 struct Sparse {
   Stack<Index> indices;
   Stack<T> values;
-  int64_t batch, rows, taps, size, columns;
+  int64_t batch, summed, rows, taps, size, columns;
 };
 
 // Results are contiguous. `on_grid` has `size` rows, and `on_rows` has `rows`.

@@ -64,8 +64,11 @@ struct Axis {
   // By the tolerance of `uneven` in structops.interpolation.cubic.
   STRUCTOPS_TEAM bool is_even_at(int64_t i, double node, double eps) const {
     const double spacing = (high - low) / (size - 1), reach = larger(-low, high);
+    const double own = float(node) == node ? larger<double>(eps, kEpsilon<float>) : eps;
+    const double rounding = 4 * own * reach, most = larger(0.01, 8 * eps) * spacing;
+    const double allowed = 1e-3 * spacing + (rounding < most ? rounding : most);
     return spacing > 0 && spacing < kInfinity<double> &&
-           magnitude(node - (low + i * spacing)) <= 1e-3 * spacing + 4 * eps * reach;
+           magnitude(node - low - i * spacing) <= allowed;
   }
 };
 

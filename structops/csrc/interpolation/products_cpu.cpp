@@ -1,5 +1,6 @@
 // Products with W, with the dense operand's columns in the lanes.
 #include <stdexcept>
+#include <vector>
 
 #include "common/scratch.h"
 #include "interpolation/kernels.h"
@@ -31,9 +32,9 @@ struct Block {
   int64_t rows, taps, size;
 
   Block(const Sparse<T, Index>& w, int64_t matrix, int64_t begin, int64_t count)
-      : indices(w.indices.data + matrix * w.indices.stride + begin * w.taps),
+      : indices(w.indices[matrix] + begin * w.taps),
         end(indices + (w.rows - begin) * w.taps),
-        values(w.values.data + matrix * w.values.stride + begin * w.taps),
+        values(w.values[matrix] + begin * w.taps),
         rows(count),
         taps(w.taps),
         size(w.size) {}
@@ -188,7 +189,53 @@ void each_block(const Sparse<T, Index>& w, int64_t begin, int64_t end, const Bod
 
 template <class T, class Index>
 Threads threads_for(const Sparse<T, Index>& w, Threads threads) {
-  return threads.for_work(1.0 * w.batch * w.rows * w.taps * ceil_div(w.columns, kLanes<T>));
+  const double rows = 1.0 * w.batch * w.summed * w.rows;
+  return threads.for_work(rows * w.taps * ceil_div(w.columns, kLanes<T>));
+}
+
+// Fills a result that has `width` entries for each row of W, by body(block, pieces, matrix, row,
+// where to write). A sum over matrices is made in float64, a few rows at a time.
+template <class T, class Index, class Body>
+void write_rows(const Sparse<T, Index>& w, int64_t width, T* result, Threads threads,
+                const Body& body) {
+  const auto write = [&](int64_t begin, int64_t end, T* to) {
+    each_block(w, begin, end, [&](auto& block, auto pieces, int64_t matrix, int64_t row) {
+      body(block, pieces, matrix, row, to + (matrix * w.rows + row - begin) * width);
+    });
+  };
+  threads_for(w, threads).split(w.batch * w.rows, [&](int, int64_t begin, int64_t end) {
+    if (w.summed == 1) return write(begin, end, result + begin * width);
+    const int64_t most = std::clamp<int64_t>(4096 / width, 1, w.rows);
+    std::vector<T> term(most * width);
+    std::vector<double> sums;
+    while (begin < end) {
+      const int64_t row = begin % w.rows, count = std::min({most, w.rows - row, end - begin});
+      int64_t first = (begin - row) * w.summed + row;
+      sums.assign(count * width, 0);
+      for (int64_t k = 0; k < w.summed; ++k, first += w.rows) {
+        write(first, first + count, term.data());
+        for (size_t i = 0; i < sums.size(); ++i) sums[i] += term[i];
+      }
+      std::copy(sums.begin(), sums.end(), result + begin * width);
+      begin += count;
+    }
+  });
+}
+
+// Sets `sums` to what add(begin, end) adds to them. Rows that make a long sum in float32 are taken
+// a `stretch` at a time, and the stretches are added in float64.
+template <class T, class Add>
+void sum_rows(T* sums, int64_t length, int64_t begin, int64_t end, int64_t stretch, Add add) {
+  const bool is_long = sizeof(T) == 4 && end - begin > stretch;
+  std::vector<double> totals(is_long ? length : 0);
+  do {
+    const int64_t stop = is_long ? std::min(end, begin + stretch) : end;
+    std::fill_n(sums, length, T{0});
+    add(begin, stop);
+    for (size_t i = 0; i < totals.size(); ++i) totals[i] += sums[i];
+    begin = stop;
+  } while (begin < end);
+  std::copy(totals.begin(), totals.end(), sums);
 }
 
 // Writes the sum of `copies` padded grids, for their rows [begin, end), in the result's layout.
@@ -215,37 +262,34 @@ void unpad(const T* padded, int copies, int64_t size, int64_t stride, int64_t co
 
 template <class T, class Index>
 void Products<T, Index>::gather(const W& w, Stack<T> on_grid, T* result, Threads threads) {
-  threads_for(w, threads).split(w.batch * w.rows, [&](int, int64_t begin, int64_t end) {
-    each_block(w, begin, end, [&](auto block, auto pieces, int64_t matrix, int64_t row) {
-      gather_block(block, pieces, on_grid.data + matrix * on_grid.stride,
-                   result + (matrix * w.rows + row) * w.columns);
-    });
-  });
+  write_rows(w, w.columns, result, threads,
+             [&](auto& block, auto pieces, int64_t matrix, int64_t, T* to) {
+               gather_block(block, pieces, on_grid[matrix], to);
+             });
 }
 
 template <class T, class Index>
 void Products<T, Index>::sample(const W& w, Stack<T> on_rows, Stack<T> on_grid, T* result,
                                 Threads threads) {
-  threads_for(w, threads).split(w.batch * w.rows, [&](int, int64_t begin, int64_t end) {
-    each_block(w, begin, end, [&](auto block, auto pieces, int64_t matrix, int64_t row) {
-      sample_block(block, pieces, on_rows.data + matrix * on_rows.stride + row * w.columns,
-                   on_grid.data + matrix * on_grid.stride,
-                   result + (matrix * w.rows + row) * w.taps);
-    });
-  });
+  write_rows(w, w.taps, result, threads,
+             [&](auto& block, auto pieces, int64_t matrix, int64_t row, T* to) {
+               sample_block(block, pieces, on_rows[matrix] + row * w.columns, on_grid[matrix], to);
+             });
 }
 
-// Threads take whole matrices if there are enough. Otherwise each adds its share of the rows to a
+// Threads take whole results if there are enough. Otherwise each adds its share of the rows to a
 // grid of its own, as long as that saves more than adding up those grids costs.
 template <class T, class Index>
 void Products<T, Index>::scatter(const W& w, Stack<T> on_rows, T* result, Threads threads) {
   const int width = width_for<T>(w.columns);
   const int64_t stride = ceil_div(w.columns, width) * width, grid = w.size * stride;
-  const auto add_rows = [&](T* padded, int64_t begin, int64_t end) {
-    std::fill_n(padded, grid, T{0});
-    each_block(w, begin, end, [&](auto block, auto pieces, int64_t matrix, int64_t row) {
-      const T* dense = on_rows.data + matrix * on_rows.stride + row * w.columns;
-      scatter_block(block, pieces, dense, padded, stride);
+  const int64_t rows = w.summed * w.rows;  // of one result
+  const int64_t stretch = std::max(kBlockRows, 1024 * w.size / w.taps);
+  const auto add_rows = [&](T* padded, int64_t first, int64_t last) {
+    sum_rows(padded, grid, first, last, stretch, [&](int64_t begin, int64_t end) {
+      each_block(w, begin, end, [&](auto& block, auto pieces, int64_t matrix, int64_t row) {
+        scatter_block(block, pieces, on_rows[matrix] + row * w.columns, padded, stride);
+      });
     });
   };
   const auto finish = [&](const T* padded, int copies, int64_t matrix, int64_t begin, int64_t end) {
@@ -253,7 +297,7 @@ void Products<T, Index>::scatter(const W& w, Stack<T> on_rows, T* result, Thread
           result + matrix * w.size * w.columns);
   };
   threads = threads_for(w, threads);
-  const int worthwhile = std::clamp<int64_t>(w.rows * w.taps / w.size / 2, 1, threads.count);
+  const int worthwhile = std::clamp<int64_t>(rows * w.taps / w.size / 2, 1, threads.count);
   const bool by_matrix = w.batch >= worthwhile;
   threads.count = by_matrix ? std::min<int64_t>(w.batch, threads.count) : worthwhile;
   const Scratch memory(threads.count * grid * sizeof(T));
@@ -261,14 +305,14 @@ void Products<T, Index>::scatter(const W& w, Stack<T> on_rows, T* result, Thread
   if (by_matrix) {
     return threads.split(w.batch, [&](int worker, int64_t begin, int64_t end) {
       for (int64_t matrix = begin; matrix < end; ++matrix) {
-        add_rows(grids + worker * grid, matrix * w.rows, (matrix + 1) * w.rows);
+        add_rows(grids + worker * grid, matrix * rows, (matrix + 1) * rows);
         finish(grids + worker * grid, 1, matrix, 0, w.size);
       }
     });
   }
   for (int64_t matrix = 0; matrix < w.batch; ++matrix) {
-    threads.split(w.rows, [&](int worker, int64_t begin, int64_t end) {
-      add_rows(grids + worker * grid, matrix * w.rows + begin, matrix * w.rows + end);
+    threads.split(rows, [&](int worker, int64_t begin, int64_t end) {
+      add_rows(grids + worker * grid, matrix * rows + begin, matrix * rows + end);
     });
     threads.for_work(1.0 * grid * threads.count / width)
         .split(w.size, [&](int, int64_t begin, int64_t end) {

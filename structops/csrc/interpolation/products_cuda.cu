@@ -10,8 +10,8 @@ namespace {
 template <class T, class Index, class Body>
 STRUCTOPS_DEVICE void each_tap(const Sparse<T, Index>& w, int64_t matrix, int64_t begin,
                                int64_t end, Body body) {
-  const Index* indices = w.indices.data + matrix * w.indices.stride;
-  const T* values = w.values.data + matrix * w.values.stride;
+  const Index* indices = w.indices[matrix];
+  const T* values = w.values[matrix];
   bool indices_are_within_the_grid = true;
 #pragma unroll 4
   for (int64_t tap = begin; tap < end; ++tap) {
@@ -23,6 +23,15 @@ STRUCTOPS_DEVICE void each_tap(const Sparse<T, Index>& w, int64_t matrix, int64_
   assert(indices_are_within_the_grid);
 }
 
+// The sum of term(matrix) over the matrices of one result.
+template <class T, class Index, class Term>
+STRUCTOPS_DEVICE T over_matrices(const Sparse<T, Index>& w, int64_t result, Term term) {
+  if (w.summed == 1) return term(result);
+  double total = 0;
+  for (int64_t k = 0; k < w.summed; ++k) total += term(result * w.summed + k);
+  return total;
+}
+
 template <class T, class Index>
 struct Gather {
   int64_t threads;
@@ -32,11 +41,13 @@ struct Gather {
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
     const Split column(thread, w.columns), row(column.quotient, w.rows);
-    const T* grid = on_grid.data + row.quotient * on_grid.stride + column.remainder;
-    T sum = 0;
-    each_tap(w, row.quotient, row.remainder * w.taps, (row.remainder + 1) * w.taps,
-             [&](T value, int64_t index) { sum += value * grid[index * w.columns]; });
-    result[thread] = sum;
+    result[thread] = over_matrices(w, row.quotient, [&](int64_t matrix) {
+      const T* grid = on_grid[matrix] + column.remainder;
+      T sum = 0;
+      each_tap(w, matrix, row.remainder * w.taps, (row.remainder + 1) * w.taps,
+               [&](T value, int64_t index) { sum += value * grid[index * w.columns]; });
+      return sum;
+    });
   }
 };
 
@@ -49,11 +60,12 @@ struct Scatter {
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
     const Split column(thread, w.columns), walker(column.quotient, sums.walkers);
-    const int64_t matrix = walker.quotient;
-    const T* dense = on_rows.data + matrix * on_rows.stride + column.remainder;
-    T* grid = sums.copy_for(walker.remainder) + matrix * w.size * w.columns + column.remainder;
-    for (int64_t row = walker.remainder; row < w.rows; row += sums.walkers) {
-      const T entry = dense[row * w.columns];
+    const int64_t result = walker.quotient;
+    T* grid = sums.copy_for(walker.remainder) + result * w.size * w.columns + column.remainder;
+    for (int64_t item = walker.remainder; item < w.summed * w.rows; item += sums.walkers) {
+      const int64_t k = item < w.rows ? 0 : Split(item, w.rows).quotient;
+      const int64_t matrix = result * w.summed + k, row = item - k * w.rows;
+      const T entry = on_rows[matrix][row * w.columns + column.remainder];
       each_tap(w, matrix, row * w.taps, (row + 1) * w.taps,
                [&](T value, int64_t index) { sums.add(grid + index * w.columns, value * entry); });
     }
@@ -70,13 +82,15 @@ struct Sample {
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
     const Split tap(thread, w.rows * w.taps), row(tap.remainder, w.taps);
-    const T* dense = on_rows.data + tap.quotient * on_rows.stride + row.quotient * w.columns;
-    each_tap(w, tap.quotient, tap.remainder, tap.remainder + 1, [&](T, int64_t index) {
-      const T* grid = on_grid.data + tap.quotient * on_grid.stride + index * w.columns;
+    result[thread] = over_matrices(w, tap.quotient, [&](int64_t matrix) {
+      const T* dense = on_rows[matrix] + row.quotient * w.columns;
       T sum = 0;
+      each_tap(w, matrix, tap.remainder, tap.remainder + 1, [&](T, int64_t index) {
+        const T* grid = on_grid[matrix] + index * w.columns;
 #pragma unroll 4
-      for (int64_t column = 0; column < w.columns; ++column) sum += dense[column] * grid[column];
-      result[thread] = sum;
+        for (int64_t column = 0; column < w.columns; ++column) sum += dense[column] * grid[column];
+      });
+      return sum;
     });
   }
 };
@@ -90,8 +104,8 @@ void Products<T, Index>::gather(const W& w, Stack<T> on_grid, T* result, Gpu gpu
 
 template <class T, class Index>
 void Products<T, Index>::scatter(const W& w, Stack<T> on_rows, T* result, Gpu gpu) {
-  const int64_t length = w.batch * w.size * w.columns, terms = w.rows * w.taps / w.size;
-  sum_scattered(gpu, result, length, w.rows, terms, [&](Scattered<T> sums) {
+  const int64_t length = w.batch * w.size * w.columns, rows = w.summed * w.rows;
+  sum_scattered(gpu, result, length, rows, rows * w.taps / w.size, [&](Scattered<T> sums) {
     launch_flat(gpu, Scatter<T, Index>{w.batch * sums.walkers * w.columns, w, on_rows, sums});
   });
 }
