@@ -22,8 +22,10 @@ from structops.runtime.arguments import (
 )
 from ..runtime.internals import nothing_intercepts
 from ..runtime.precision import FULL_DTYPES, as_factors, check_dtypes, rounded, widened
+from ..runtime.products import full_matmul
 from ..runtime.register import register
-from ..runtime.rules import Gradients, Spec, without_autocast
+from ..runtime.rules import Gradients, Spec, autocast_device, without_autocast
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/affine/01_baddbmm.ipynb #14b136a5
 def affine_product(C: Tensor, A: Tensor, B: Tensor, beta: float, alpha: float) -> Tensor:
@@ -83,32 +85,49 @@ def _is_single(matrices: Tensor) -> bool:
     return all(size == 1 for size in matrices.shape[:-2])
 
 
+def _is_whole(matrices: Tensor, batch: list[int]) -> bool:
+    return [1] * (len(batch) + 2 - matrices.dim()) + list(matrices.shape[:-2]) == batch
+
+
 def _folded(C: Tensor, A: Tensor, B: Tensor, shape: tuple[int, ...], **scales: Any) -> Tensor:
     """One tall product, for a single B."""
-    A = _expanded(A, (*shape[:-1], A.shape[-1])).flatten(0, -2)
+    A = A.flatten(0, -2)
     return torch.addmm(C.expand(shape).flatten(0, -2), A, B.reshape(B.shape[-2:]), **scales).view(
         shape
     )
 
 
 def _product(
-    C: Tensor, A: Tensor, B: Tensor, shape: tuple[int, ...], beta: Any, alpha: Any
+    C: Tensor,
+    A: Tensor,
+    B: Tensor,
+    shape: tuple[int, ...],
+    beta: Any,
+    alpha: Any,
+    *,
+    uncast: bool = False,
 ) -> Tensor:
+    """`uncast` keeps autocast from a compiled backward too."""
     (*batch, m, n), k, scales = shape, A.shape[-1], {"beta": beta, "alpha": alpha}
     largest = LARGEST_SIDE[int(C.is_cuda)]
     small = m <= largest and k <= largest and n <= largest and not C.is_complex()
     # The gradient of a shared factor has a term for each matrix, which may outweigh all the rest.
-    heavy_A = _is_single(A) and not _is_single(B) and m * k > n * (m + k)
-    heavy_B = _is_single(B) and not _is_single(A) and k * n > m * (k + n)
-    if small and not (heavy_A or heavy_B):
+    whole_A, whole_B = _is_whole(A, batch), _is_whole(B, batch)
+    single_A, single_B = whole_B and _is_single(A), whole_A and _is_single(B)
+    light_A = whole_A or (single_A and m * k <= n * (m + k))
+    light_B = whole_B or (single_B and k * n <= m * (k + n))
+    if small and light_A and light_B:
         A, B = _expanded(widened(A), (*batch, m, k)), _expanded(widened(B), (*batch, k, n))
         return rounded(_operator(_expanded(widened(C), shape), A, B, beta, alpha), C.dtype)
     if beta == 0:  # under a transform, torch multiplies by it
         C = C[None][:0].sum()
-    if heavy_A:
-        return _folded(C.expand(shape).mT, B.mT, A.mT, (*batch, n, m), **scales).mT.contiguous()
-    if _is_single(B):
+    if uncast or not (single_A or single_B or (whole_A and whole_B)):
+        result = beta * widened(C) + alpha * full_matmul(widened(A), widened(B))
+        return written_out(rounded(result, C.dtype), shape).contiguous()
+    if single_B:
         return _folded(C, A, B, shape, **scales)
+    if not light_A:
+        return _folded(C.expand(shape).mT, B.mT, A.mT, (*batch, n, m), **scales).mT.contiguous()
     full = C.expand(shape), A.expand(*batch, m, k), B.expand(*batch, k, n)
     return torch.baddbmm(*(x.flatten(0, -3) for x in full), **scales).view(shape)
 
@@ -128,25 +147,31 @@ def _result_shape(input: Tensor, batch1: Tensor, batch2: Tensor) -> tuple[int, .
 def _shortcut(input: Any, batch1: Any, batch2: Any, beta: Any, alpha: Any) -> Tensor | None:
     """The result of a call that is as torch would have it, or `None` to go the long way.
 
-    Checks in Python take as long as thousands of products. The kernel and torch have their own.
+    The full checks take as long as thousands of products.
     """
     try:
-        (count, m, k), (others, _, n) = batch1.shape, batch2.shape
-        if (
-            count != others
-            or input.dtype not in FULL_DTYPES
-            or not {type(beta), type(alpha)} <= {int, float}
-        ):
-            return None
-        if max(m, k, n) > LARGEST_SIDE[input.is_cuda]:
-            together = input.device == batch1.device == batch2.device
-            return (
-                torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha) if together else None
-            )
-        input = _expanded(input, (count, m, n))
-        return cast(Tensor, _operator(input, batch1, batch2, float(beta), float(alpha)))
-    except (AttributeError, RuntimeError, TypeError, ValueError):
+        (count, m, k), (others, depth, n), shape = batch1.shape, batch2.shape, input.shape
+        dtypes = input.dtype, batch1.dtype, batch2.dtype
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # no dense tensors of that rank
         return None
+    if count != others or k != depth or not {type(beta), type(alpha)} <= {int, float}:
+        return None
+    if not (abs(beta) < 2**63 and abs(alpha) < 2**63):
+        return None
+    if dtypes[0] not in FULL_DTYPES or not dtypes[0] is dtypes[1] is dtypes[2]:
+        return None
+    if not input.layout is batch1.layout is batch2.layout is torch.strided:
+        return None
+    if shape != (count, m, n):
+        pairs = zip(shape[::-1], (n, m, count), strict=False)
+        if len(shape) > 3 or any(own != 1 and own != size for own, size in pairs):
+            return None
+    if not input.device == batch1.device == batch2.device:
+        return None
+    if max(m, k, n) > LARGEST_SIDE[input.is_cuda]:
+        return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
+    input = _expanded(input, (count, m, n))
+    return cast(Tensor, _operator(input, batch1, batch2, float(beta), float(alpha)))
 
 
 def _check_writable(input: Tensor, shape: tuple[int, ...]) -> None:
@@ -187,7 +212,8 @@ def baddbmm(
     for name, tensor in tensors.items():
         check_type(name, tensor, Tensor)
     check_type("inplace", inplace, bool)
-    tensors = as_factors(tensors)
+    C, A, B = (unexpanded(tensor) for tensor in tensors.values())
+    tensors = as_factors({"input": C, "batch1": A, "batch2": B})
     dtype, shape = check_alike(**tensors), _result_shape(input, batch1, batch2)
     if not (dtype.is_complex and isinstance(beta, complex)):
         beta = as_float("beta", beta)
@@ -196,6 +222,7 @@ def baddbmm(
     if not inplace:
         return _product(tensors["input"], tensors["batch1"], tensors["batch2"], shape, beta, alpha)
     _check_writable(input, shape)
+    uncast = autocast_device([input]) is not None
     with without_autocast([input]):  # which would round what `input` has accumulated
-        A, B = rounded(batch1, input.dtype), rounded(batch2, input.dtype)
-        return input.copy_(_product(input, A, B, shape, beta, alpha))
+        A, B = rounded(A, input.dtype), rounded(B, input.dtype)
+        return input.copy_(_product(input, A, B, shape, beta, alpha, uncast=uncast))

@@ -7,6 +7,7 @@ __all__ = ['CENTRES', 'CORNERS', 'LEGACY', 'positions', 'affine_points', 'affine
            'LegacyAffineGrid']
 
 # %% ../../nbs/affine/02_grid.ipynb #9fc530fb
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,13 +65,17 @@ def _axes(theta: Tensor) -> int:
     return int(theta.shape[-2])
 
 
+def _check_points(name: str, sizes: Sequence[int]) -> None:
+    if math.prod(n for n in sizes if isinstance(n, int)) > 2**34:
+        raise ValueError(f"{name} must give a grid of at most 2^34 points, got {tuple(sizes)}")
+
+
 def _shape(theta: Tensor, sizes: Sequence[int], convention: int, s: float) -> list[Spec]:
     check_dtypes({"theta": theta}, FULL_DTYPES)
     dtype, d = check_alike(theta=theta), _axes(theta)
     if len(sizes) != d or any(n < 1 for n in sizes):
         raise ValueError(f"size must end in {d} sizes of at least 1, got {tuple(sizes)}")
-    if any(isinstance(n, int) and n > 2**62 for n in sizes):  # torch would overflow in counting
-        raise ValueError(f"size must end in sizes of at most 2^62, got {tuple(sizes)}")
+    _check_points("size", sizes)
     if convention not in (CENTRES, CORNERS, LEGACY):
         raise ValueError(f"convention must be 0, 1 or 2, got {convention}")
     return [((*theta.shape[:-2], *sizes, d), dtype)]
@@ -101,7 +106,8 @@ def affine_grid(
     - In 3-D they are (N, 3, 4), (N, C, D, H, W) and (N, D, H, W, 3).
 
     N may be any batch dimensions. `grad_scale` multiplies the gradient of `theta`. Coordinates are
-    computed in float32 or better, and under autocast they stay in float32.
+    computed in float32 or better, and under autocast they stay in float32. A grid has at most 2^34
+    points.
     """
     dtype, d = check_alike(**after_autocast({"theta": theta})), _axes(theta)
     if not isinstance(size, (tuple, list)):
@@ -121,6 +127,7 @@ class LegacyAffineGrid(nn.Module):
 
     That is in (row, column) order, so pass `grid.flip(-1)` to `F.grid_sample`. `lr` multiplies the
     gradient of `theta`. The module holds no tensors, and so follows `theta`'s device and dtype.
+    `height * width` is at most 2^34.
     """
 
     def __init__(
@@ -136,6 +143,7 @@ class LegacyAffineGrid(nn.Module):
         real_dtype(dtype)
         self.height = check_integer("height", height, 1)
         self.width = check_integer("width", width, 1)
+        _check_points("height and width", (self.height, self.width))
         self.lr = check_finite("lr", lr)
 
     def reset_parameters(self) -> None:

@@ -14,11 +14,15 @@ from torch import Tensor
 
 from ..runtime.arguments import check_alike, check_choice, check_finite, shape_error
 from ..runtime.precision import after_autocast, rounded, widened
+from ..runtime.sharing import unexpanded
 
 # %% ../../nbs/affine/04_losses.ipynb #bffaadbf
-def _corrected(scores: Tensor, log_noise: Tensor, reduction: str) -> tuple[Tensor, torch.dtype]:
-    """s − ln q in float32 or better, and the dtype of the loss."""
-    dtype = check_alike(**after_autocast({"scores": scores, "log_noise": log_noise}))
+def _checked(
+    scores: Tensor, log_noise: Tensor, reduction: str
+) -> tuple[Tensor, Tensor, torch.dtype]:
+    """s and ln q in float32 or better, and the dtype of the loss."""
+    log_q = unexpanded(log_noise, 0)
+    dtype = check_alike(**after_autocast({"scores": scores, "log_noise": log_q}))
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     if scores.dim() == 0 or scores.shape[-1] < 2:
         raise shape_error("scores", "(..., 1 + k), with at least one draw", scores)
@@ -26,7 +30,7 @@ def _corrected(scores: Tensor, log_noise: Tensor, reduction: str) -> tuple[Tenso
     if log_noise.dim() > scores.dim() or any(own != 1 and own != size for own, size in pairs):
         expected = f"{tuple(scores.shape)}, that of scores, or one that broadcasts to it"
         raise shape_error("log_noise", expected, log_noise)
-    return widened(scores) - widened(log_noise), dtype
+    return widened(scores), widened(log_q), dtype
 
 
 def _reduced(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
@@ -44,8 +48,11 @@ def nce_loss(
     `scores`. With z = scores − log_norm − log_noise, a position's loss is the sum over its columns
     of the binary cross-entropy of the logit z − ln k. `reduction` is "mean", "sum" or "none".
     """
-    z, dtype = _corrected(scores, log_noise, reduction)
-    shift = check_finite("log_norm", log_norm) + math.log(z.shape[-1] - 1)
+    s, log_q, dtype = _checked(scores, log_noise, reduction)
+    shift = check_finite("log_norm", log_norm)
+    offset = float(int(shift)) if abs(shift) > 32 else 0.0
+    z = (s - offset if offset else s) - log_q
+    shift += math.log(z.shape[-1] - 1) - offset
     signs = F.pad(z.new_ones(1), (0, z.shape[-1] - 1), value=-1)  # slices would cost three passes
     losses = -F.logsigmoid(torch.addcmul(-shift * signs, z, signs)).sum(-1)
     return _reduced(losses, reduction, dtype)
@@ -53,5 +60,6 @@ def nce_loss(
 
 def sampled_softmax_loss(scores: Tensor, log_noise: Tensor, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of `scores - log_noise` for column 0, with arguments as in `nce_loss`."""
-    z, dtype = _corrected(scores, log_noise, reduction)
+    s, log_q, dtype = _checked(scores, log_noise, reduction)
+    z = s - s[..., :1].detach().nan_to_num(0, 0, 0) - log_q
     return _reduced(-z.log_softmax(-1)[..., 0], reduction, dtype)

@@ -3,12 +3,14 @@
 import itertools
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from support import ROWS, assert_agree, kernels_run_by, threads
 
 from structops import baddbmm
+from structops.runtime import loader
 from structops.tools.check import compare, differentiate
 from structops.tools.rows import Source
 
@@ -114,6 +116,28 @@ def test_in_place_under_autocast_keeps_the_digits():
     total, ones = torch.full((2, 4, 4), 1001.0), torch.ones(2, 4, 4)
     with torch.autocast("cpu"):
         assert (baddbmm(total, ones, ones.bfloat16(), inplace=True) == 1005).all()
+
+
+@pytest.mark.parametrize("k", [3, 40])
+def test_in_place_keeps_them_in_a_compiled_backward_too(k):
+    def f(C, A, B):
+        return baddbmm(C * 1, A, B, inplace=True)
+
+    args = Source().randn(3, 2, k, k).unbind()
+    compiled = torch.compile(f, fullgraph=True, backend="aot_eager")
+    agree(torch.autocast("cpu")(compiled), f, args, 2e-6)
+
+
+@pytest.mark.parametrize("k", [3, 40])
+def test_a_fault_is_not_tried_again(k):
+    A, fault = torch.ones(2, k, k), mock.Mock(side_effect=RuntimeError("illegal memory access"))
+    with (
+        mock.patch.dict(loader.loaded_kernels, {("baddbmm", "cpu"): fault}),
+        mock.patch("torch.baddbmm", fault),
+        pytest.raises(RuntimeError, match="illegal memory access"),
+    ):
+        baddbmm(A, A, A)
+    assert fault.call_count == 1
 
 
 def test_large_matrices_on_mixed_devices():

@@ -87,6 +87,7 @@ def test_only_theta_is_saved(each_backend):
     [
         *(({"size": size}, ValueError) for size in [(3, 1, 4, 4), (2, 4, 4), (2, 1, 4, 4, 4)]),
         *(({"size": size}, TypeError) for size in [(2, 1, 4.0, 4), 4, torch.ones(4)]),
+        *(({"size": (2, 1, n, 2**17)}, ValueError) for n in (2**17 + 1, 2**62, 2**70)),
         ({"grad_scale": math.nan}, ValueError),
     ],
 )
@@ -115,7 +116,12 @@ def test_the_legacy_module():
     assert repr(module) == "LegacyAffineGrid(height=4, width=5, lr=0.5)" and not module.state_dict()
     for other in copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
         assert other(theta).equal(module(theta))
-    for name, args in {"height": (0, 5), "width": (4, -1), "lr": (4, 5, math.inf)}.items():
+    for name, args in {
+        "height": (0, 5),
+        "width": (4, -1),
+        "lr": (4, 5, math.inf),
+        "height and width": (2**18, 2**17),
+    }.items():
         with pytest.raises(ValueError, match=f"^{name} must"):
             LegacyAffineGrid(*args)
 

@@ -127,6 +127,12 @@ def test_the_layer_is_a_linear(bias):
     assert_agree(layer(x, j), linear(x).gather(1, j))
 
 
+@pytest.mark.parametrize("sizes", [(2**28 + 1, 1), (1, 2**28 + 1), (2**17, 2**18), (1, 2**70)])
+def test_a_layer_past_its_limits(sizes):
+    with pytest.raises(ValueError, match=r"_features must (be|make) at most .* got"):
+        IndexLinear(*sizes)
+
+
 @pytest.mark.full
 def test_a_table_past_2_to_the_31():
     words, randn = 2**31 // 1024 + 9, Source(torch.bfloat16).randn

@@ -22,9 +22,11 @@ struct Lattice {
                       theta.size(theta.dim() - 1) == axes + 1);
     count = theta.numel() / (axes * (axes + 1));
     result = ending(shape_of(theta), 2, {});
+    int64_t room = int64_t{1} << 34;  // for the points of one grid
     for (int a = 0; a < axes; ++a) {
       const int64_t n = sizes[a];
-      STRUCTOPS_REQUIRE(n >= 1);
+      STRUCTOPS_REQUIRE(n >= 1 && n <= room);
+      room /= n;
       axis[axes - 1 - a] = {n, (convention != 2) - n, convention == 1 && n > 1 ? n - 1 : n};
       result.push_back(n);
     }
