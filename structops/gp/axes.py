@@ -59,7 +59,7 @@ def check_sizes(grid_size: Any, dims: int) -> list[int]:
     """`grid_size` as a number of nodes for each of `dims` axes."""
     each = grid_size.tolist() if hasattr(grid_size, "tolist") else grid_size
     each = each if isinstance(each, Sequence) else [each] * dims
-    sizes = [check_integer("grid_size", size) for size in each]
+    sizes = [check_integer("grid_size", size, most=2**26) for size in each]
     if len(sizes) != dims:
         raise ValueError(f"grid_size must be one number, or {dims} of them, got {grid_size}")
     if min(sizes) < 4:

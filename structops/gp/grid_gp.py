@@ -31,6 +31,7 @@ from structops.runtime.arguments import (
 )
 from ..runtime.precision import REAL_DTYPES, check_dtypes, widened
 from ..runtime.processes import Processes
+from ..runtime.sizes import check_total
 
 # %% ../../nbs/gp/04_grid_gp.ipynb #a1eacbba
 class GridGP(nn.Module):
@@ -38,11 +39,13 @@ class GridGP(nn.Module):
 
     - `kernel`: a stationary GPyTorch kernel. What is modelled is its product along the axes: the
       kernel itself for RBF, but not for a Matérn in several dimensions.
-    - `grid_size`: the nodes on each axis, at least 4; one number or a list.
+    - `grid_size`: the nodes on each axis, from 4 to 2^26; one number or a list. The statistics
+      are 7^d + 2 numbers for each node, and at most 2^34 in all.
     - `grid_bounds`: a (low, high) pair for each dimension. All points must lie within them.
     - `noise`: the noise variance to start from.
     - `max_direct`: up to this many of the prior's modes are solved directly and exactly. Beyond it
       solves are iterative, and warn after `max_iterations`; the likelihood is then an estimate.
+      Both are at most 2^32.
     - `process_group`: a `torch.distributed` group. Each process then fits its own shard, and all
       get the model of the whole data.
 
@@ -73,8 +76,9 @@ class GridGP(nn.Module):
         if kernel.batch_shape:
             raise ValueError(f"kernel must have no batch shape, got {tuple(kernel.batch_shape)}")
         self.grid_size = check_sizes(grid_size, len(bounds))
-        self.max_direct = check_integer("max_direct", max_direct, least=0)
-        self.max_iterations = check_integer("max_iterations", max_iterations, least=1)
+        check_total("grid_size", math.prod(self.grid_size) * (7 ** len(bounds) + 2))
+        self.max_direct = check_integer("max_direct", max_direct, 0, 2**32)
+        self.max_iterations = check_integer("max_iterations", max_iterations, 1, 2**32)
         self._processes = Processes(process_group)
         self.kernel = kernel if device is None else kernel.to(device)
         like = torch.zeros((), dtype=torch.float64, device=device)
@@ -177,8 +181,9 @@ class GridGP(nn.Module):
 
         Each of the `steps` costs the same whatever N is; with 0 nothing is learned. Parameters that
         require no gradient stay as they are, and the kernel's priors count. `progress` shows a bar.
+        There are at most 2^24 steps.
         """
-        steps = check_integer("steps", steps, least=0)
+        steps = check_integer("steps", steps, 0, 2**24)
         check_type("progress", progress, bool)
         statistics, count = self._gather_all(x, y)
         self.statistics.copy_(statistics)

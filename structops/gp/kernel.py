@@ -6,6 +6,7 @@
 __all__ = ['Axis', 'PredictionStrategy', 'GridInterpolationKernel']
 
 # %% ../../nbs/gp/02_kernel.ipynb #afe267e1
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from .axes import along_axes, check_bounds, check_kernel, check_sizes, toeplitz
 from .operator import InterpolatedLinearOperator
-from ..interpolation.cubic import check_inside, cubic_interpolation
+from ..interpolation.cubic import MOST_AXES, check_axes, check_inside, cubic_interpolation
 from ..runtime.arguments import check_integer, shape_error
 
 # %% ../../nbs/gp/02_kernel.ipynb #70549c92
@@ -98,8 +99,9 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
 
     - `base_kernel`: a stationary kernel. What is modelled is its product along the axes, which is
       the kernel itself for RBF, but not for a Matérn in several dimensions.
-    - `grid_size`: the nodes on each axis, at least 4; one number or a list.
-    - `num_dims`: the inputs' dimension, if there are no `grid_bounds`.
+    - `grid_size`: the nodes on each axis, from 4 to 2^26; one number or a list. The grid has at
+      most 2^62.
+    - `num_dims`: the inputs' dimension, at most 10, if there are no `grid_bounds`.
     - `grid_bounds`: a (low, high) pair for each dimension; a point more than a cell beyond them is
       an error. With `None` the grid follows the training inputs, and any point can be predicted.
     - `active_dims`: which of the input's columns to use.
@@ -120,9 +122,12 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
                 expected = f"the number of grid_bounds, {len(grid_bounds)}"
                 raise ValueError(f"num_dims must be {expected}, got {num_dims}")
             num_dims = len(grid_bounds)
+            check_axes("grid_bounds", num_dims)
         elif num_dims is None:
             raise ValueError("num_dims must be given if grid_bounds is not, got None")
-        sizes = check_sizes(grid_size, check_integer("num_dims", num_dims, least=1))
+        sizes = check_sizes(grid_size, check_integer("num_dims", num_dims, 1, MOST_AXES))
+        if math.prod(sizes) > 2**62:
+            raise ValueError(f"grid_size must give at most 2^62 nodes, got {grid_size}")
         super().__init__(base_kernel, sizes, num_dims, grid_bounds, active_dims)
 
     def _follow(self, x: Tensor) -> None:

@@ -175,7 +175,9 @@ def test_bad_data_are_refused_and_change_nothing():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("grid_size", 3),
+        *(("grid_size", size) for size in (3, 2**40)),
+        ("max_direct", 2**33),
+        ("max_iterations", 2**33),
         ("grid_bounds", [(0, 1)] * 4),
         ("noise", 0.0),
         ("kernel", gpytorch.kernels.LinearKernel()),
@@ -184,6 +186,13 @@ def test_bad_data_are_refused_and_change_nothing():
 def test_bad_arguments(name, value):
     with pytest.raises(ValueError, match=f"^{name} must .* got "):
         GridGP(**{"kernel": RBFKernel(), "grid_size": 9, "grid_bounds": [(0, 1)], name: value})
+
+
+def test_too_many_nodes_or_steps():
+    with pytest.raises(ValueError, match=r"^grid_size must make at most 2\^34 numbers, got"):
+        GridGP(RBFKernel(), 1000, [(0, 1)] * 3)
+    with pytest.raises(ValueError, match=r"^steps must be at most"):
+        small().fit(*data(20, 2), steps=2**40)
 
 
 def test_gpytorch_is_needed_for_gp_alone():

@@ -148,6 +148,10 @@ def test_a_stock_checkpoint_loads():
     ("options", "message"),
     [
         ({"grid_size": 3}, "grid_size must be at least 4 for cubic interpolation, got 3"),
+        ({"grid_size": 2**40}, "grid_size must be at most"),
+        ({"grid_size": 2**26, "grid_bounds": SQUARE * 2}, "grid_size must give at most"),
+        ({"grid_bounds": SQUARE * 8}, "grid_bounds must have at most 10 dimensions"),
+        ({"grid_bounds": None, "num_dims": 10**12}, "num_dims must be at most 10"),
         ({"grid_size": [9]}, "grid_size must be one number, or 2"),
         ({"grid_bounds": [(1, 0), (0, 1)]}, "grid_bounds must be"),
         ({"grid_bounds": (0, 1)}, "grid_bounds must be"),
