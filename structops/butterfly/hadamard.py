@@ -12,6 +12,7 @@ from torch import Tensor
 from ..runtime.arguments import check_alike, check_finite, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/butterfly/11_hadamard.ipynb #8b967571
 def walsh_hadamard(x: Tensor, scale: float) -> Tensor:
@@ -56,5 +57,7 @@ def hadamard_transform(input: Tensor, scale: float = 1.0) -> Tensor:
     `input` is (..., n), real or complex, with n a power of two. The matrix is that of
     `scipy.linalg.hadamard(n)`. With `scale=n**-0.5` it is orthogonal, and its own inverse.
     """
-    y: Tensor = _operator(input, check_finite("scale", scale))
-    return y
+    if (rows := unexpanded(input, 1)) is not input:
+        _shape(input, scale)  # so that an error has the shape that was given
+    y: Tensor = _operator(rows, check_finite("scale", scale))
+    return y if rows is input else written_out(y, input.shape)

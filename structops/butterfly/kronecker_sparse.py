@@ -9,15 +9,22 @@ __all__ = ['kronecker_sparse', 'kronecker_sparse_backward', 'ks_multiply']
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_alike, check_type, shape_error
+from ..runtime.arguments import check_alike, check_dense, check_type, shape_error
+from ..runtime.internals import in_transform
 from ..runtime.precision import as_factors
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #f695484f
 def kronecker_sparse(W: Tensor, x: Tensor) -> Tensor:
     """The derivation of `ks_multiply`."""
     (a, b, c, d), batch = W.shape, x.shape[:-1]
+    if in_transform() and b * c > 8 * (b + c):  # `vmap` would copy W for each sample's `bmm`
+        runs = x.reshape(-1, a, c, d).permute(1, 3, 0, 2).flatten(0, 1)
+        blocks = zip(runs.unbind(), W.permute(0, 3, 2, 1).flatten(0, 1).unbind(), strict=True)
+        y = torch.stack([run @ block for run, block in blocks]).reshape(a, d, runs.shape[1], b)
+        return y.permute(2, 0, 3, 1).reshape(*batch, a * b * d)
     y = torch.einsum("ijkl,...ikl->...ijl", W, x.reshape(*batch, a, c, d))
     return y.reshape(*batch, a * b * d)
 
@@ -33,14 +40,18 @@ def kronecker_sparse_backward(
     return d_W, kronecker_sparse(W.transpose(1, 2).conj(), g) if needs[1] else None
 
 # %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #41557a9c
-def _shape(weight: Tensor, input: Tensor) -> list[Spec]:
-    dtype = check_alike(weight=weight, input=input)
+def _product_shape(weight: Tensor, input: Tensor) -> tuple[int, ...]:
     if weight.dim() != 4 or weight.numel() == 0:
         raise shape_error("weight", "(a, b, c, d), all at least 1", weight)
     a, b, c, d = weight.shape
     if input.shape[-1:] != (a * c * d,):
         raise shape_error("input", f"(..., {a * c * d})", input)
-    return [((*input.shape[:-1], a * b * d), dtype)]
+    return *input.shape[:-1], a * b * d
+
+
+def _shape(weight: Tensor, input: Tensor) -> list[Spec]:
+    dtype = check_alike(weight=weight, input=input)
+    return [(_product_shape(weight, input), dtype)]
 
 
 _operator = register(
@@ -58,6 +69,29 @@ def _torch_is_faster(weight: Tensor) -> bool:
     # A block does b c / (b + c) multiply-adds for each number that it moves.
     return d == 1 and b * c > 256 * (b + c) if weight.is_cpu else b * c > 32 * (b + c)
 
+
+def _product(weight: Tensor, input: Tensor) -> Tensor:
+    if weight.dim() == 4 and not weight.is_nested and _torch_is_faster(weight):
+        check_type("input", input, Tensor)
+        factors = as_factors({"weight": weight, "input": input})
+        _shape(**factors)
+        return kronecker_sparse(*factors.values()).contiguous()
+    y: Tensor = _operator(weight, input)
+    return y
+
+
+def _shared(weight: Tensor, input: Tensor) -> Tensor:
+    """The product, if rows are repeats, or blocks are. Those that meet one block become a batch."""
+    check_type("input", input, Tensor)
+    check_dense("weight", weight)
+    check_dense("input", input)
+    shape, (a, b, c, d) = _product_shape(weight, input), weight.shape
+    blocks, x = unexpanded(weight.movedim(3, 1), 2).movedim(1, 3), unexpanded(input, 1)
+    batch, (own_a, _, _, own_d) = x.shape[:-1], blocks.shape
+    x = x.reshape(*batch, a // own_a, own_a * c * own_d, d // own_d).mT
+    y = _product(blocks, x).mT
+    return written_out(y.reshape(*batch, a * b * d).contiguous(), shape)
+
 # %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #31a0d17e
 def ks_multiply(weight: Tensor, input: Tensor) -> Tensor:
     """Multiplies by the matrix whose nonzeros, `weight`, fill the pattern Iₐ ⊗ 1_{b×c} ⊗ I_d.
@@ -66,10 +100,6 @@ def ks_multiply(weight: Tensor, input: Tensor) -> Tensor:
     `out[..., i, j, l] = Σₖ weight[i, j, k, l] * input[..., i, k, l]`, flattened to (..., a·b·d).
     """
     check_type("weight", weight, Tensor)
-    if weight.dim() == 4 and not weight.is_nested and _torch_is_faster(weight):
-        check_type("input", input, Tensor)
-        factors = as_factors({"weight": weight, "input": input})
-        _shape(**factors)
-        return kronecker_sparse(*factors.values()).contiguous()
-    y: Tensor = _operator(weight, input)
-    return y
+    if unexpanded(weight, 0) is not weight or unexpanded(input, 1) is not input:
+        return _shared(weight, input)
+    return _product(weight, input)

@@ -19,6 +19,7 @@ from .multiply import butterfly_multiply, check_nblocks
 from ..runtime.arguments import check_features, check_type
 from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.pruning import refresh_weights
+from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/butterfly/06_layer.ipynb #d6348db0
@@ -122,13 +123,15 @@ class Butterfly(KeepsComplex):
                 f"{self.out_features} does not fit; use bias=False"
             )
         check_features(input, self.out_features if transpose else self.in_features)
-        widens = twiddle.is_complex() and input.is_floating_point()
-        if widens and torch.promote_types(input.dtype, torch.complex64) == twiddle.dtype:
-            input = input.to(twiddle.dtype)
+        x = rows = unexpanded(input, 1)
+        widens = twiddle.is_complex() and x.is_floating_point()
+        if widens and torch.promote_types(x.dtype, torch.complex64) == twiddle.dtype:
+            x = x.to(twiddle.dtype)
         if conjugate:
             twiddle = twiddle.conj()
-        y = self._times_transpose(twiddle, input) if transpose else self._times(twiddle, input)
-        return y.contiguous() if bias is None else y + bias.to(y.dtype)
+        y = self._times_transpose(twiddle, x) if transpose else self._times(twiddle, x)
+        y = y.contiguous() if bias is None else y + bias.to(y.dtype)
+        return y if rows is input else written_out(y, (*input.shape[:-1], y.shape[-1]))
 
     def _times(self, twiddle: Tensor, x: Tensor) -> Tensor:
         kept = min(self.n, self.out_features)

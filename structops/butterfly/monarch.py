@@ -18,6 +18,7 @@ from ..runtime.internals import is_view, nothing_intercepts
 from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.precision import widened
 from ..runtime.pruning import refresh_weights
+from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 
 # %% ../../nbs/butterfly/16_monarch.ipynb #59da7f7b
@@ -73,6 +74,11 @@ class Monarch(KeepsComplex):
     def forward(self, input: Tensor) -> Tensor:
         """Multiplies `input`, (..., in_features), by the matrix, and adds the bias."""
         check_features(input, self.in_features)
+        rows = unexpanded(input, 1)
+        y = self._affine(rows)
+        return y if rows is input else written_out(y, (*input.shape[:-1], self.out_features))
+
+    def _affine(self, input: Tensor) -> Tensor:
         if padding := -self.in_features % self.groups:
             input = pad(input, (0, padding))
         y = ks_multiply(self.weight2, ks_multiply(self.weight1, input))

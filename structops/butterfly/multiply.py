@@ -7,6 +7,7 @@ __all__ = ['as_diagonals', 'as_matrices', 'step', 'check_nblocks', 'strides', 'm
            'chain_backward', 'multiply_backward', 'butterfly_multiply']
 
 # %% ../../nbs/butterfly/02_multiply.ipynb #f9191175
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .factor import factor, factor_backward
-from ..runtime.arguments import check_alike, check_integer, shape_error
+from structops.runtime.arguments import (
+    check_alike,
+    check_dense,
+    check_integer,
+    check_type,
+    shape_error,
+)
+from ..runtime.internals import in_jit_trace
+from ..runtime.precision import as_factors, rounded, widened
 from ..runtime.register import register
-from ..runtime.rules import Gradients, Spec
+from ..runtime.rules import Gradients, Spec, without_autocast
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/butterfly/02_multiply.ipynb #a4215028
 def as_diagonals(matrices: Tensor, stride: int) -> Tensor:
@@ -118,8 +128,7 @@ def multiply_backward(
     return d_twiddle, d_x[..., :m] if needs[1] else None
 
 # %% ../../nbs/butterfly/02_multiply.ipynb #25eb33bf
-def _shape(twiddle: Tensor, input: Tensor, _: bool, output_size: int | None) -> list[Spec]:
-    dtype = check_alike(twiddle=twiddle, input=input)
+def _product_shape(twiddle: Tensor, input: Tensor, output_size: int | None) -> tuple[int, ...]:
     nstack, nblocks, log_n, pairs, rows, columns = twiddle.shape if twiddle.dim() == 6 else (0,) * 6
     n, shape = 2 * pairs, input.shape
     if (
@@ -137,7 +146,12 @@ def _shape(twiddle: Tensor, input: Tensor, _: bool, output_size: int | None) -> 
         )
     if output_size is not None and not 1 <= output_size <= n:
         raise ValueError(f"output_size must be between 1 and {n}, got {output_size}")
-    return [((*shape[:-2], nstack, n if output_size is None else output_size), dtype)]
+    return *shape[:-2], nstack, n if output_size is None else output_size
+
+
+def _shape(twiddle: Tensor, input: Tensor, _: bool, output_size: int | None) -> list[Spec]:
+    dtype = check_alike(twiddle=twiddle, input=input)
+    return [(_product_shape(twiddle, input, output_size), dtype)]
 
 
 _operator = register(
@@ -150,6 +164,44 @@ _operator = register(
 )
 
 # %% ../../nbs/butterfly/02_multiply.ipynb #8f6b188e
+def _group_size(twiddle: Tensor, input: Tensor, kept: int | None) -> int | None:
+    """How many stacks to take at a time, if not all. Bad arguments are left for the operator."""
+    if kept is None or torch.compiler.is_compiling() or in_jit_trace():
+        return None
+    if not isinstance(twiddle, Tensor) or twiddle.is_nested or twiddle.dim() != 6:
+        return None
+    nstack, n = twiddle.shape[0], 2 * twiddle.shape[3]
+    if nstack < 2 or not 0 < 2 * kept <= n or not isinstance(input, Tensor) or input.is_nested:
+        return None
+    size = max(1, nstack * kept // n, 2**18 // max(1, math.prod(input.shape[:-1]) * n))
+    return size if input.shape[-2:-1] == (1,) and size < nstack else None
+
+
+def _stacks(twiddle: Tensor, input: Tensor, increasing: bool, kept: int | None) -> Tensor:
+    size = _group_size(twiddle, input, kept)
+    if size is None:
+        return _operator(twiddle, input, increasing, kept)  # type: ignore[no-any-return]
+    twiddle, input = as_factors({"twiddle": twiddle, "input": input}).values()
+    [(_, dtype)], x = _shape(twiddle, input, increasing, kept), widened(input)
+    with without_autocast([x]):  # so that the groups' gradients add up in float32
+        parts = [_operator(group, x, increasing, kept) for group in widened(twiddle).split(size)]
+    return rounded(torch.cat(parts, -2), dtype)
+
+
+def _shared(twiddle: Tensor, input: Tensor, increasing: bool, kept: int | None) -> Tensor:
+    """The product, if the stacks' twiddles or the rows of the input are repeats."""
+    for name, tensor in (("twiddle", twiddle), ("input", input)):
+        check_type(name, tensor, Tensor)
+        check_dense(name, tensor)
+    shape = _product_shape(twiddle, input, kept)
+    twiddle, input = unexpanded(twiddle, 5), unexpanded(input, 1)
+    if twiddle.shape[0] == 1:
+        y = _stacks(twiddle, input.unsqueeze(-2), increasing, kept).squeeze(-2)
+    else:
+        y = _stacks(twiddle, input, increasing, kept)
+    return written_out(y, shape)
+
+# %% ../../nbs/butterfly/02_multiply.ipynb #e4ec1883
 def butterfly_multiply(
     twiddle: Tensor, input: Tensor, increasing_stride: bool = True, output_size: int | None = None
 ) -> Tensor:
@@ -165,5 +217,6 @@ def butterfly_multiply(
     """
     if output_size is not None:
         output_size = check_integer("output_size", output_size)
-    y: Tensor = _operator(twiddle, input, increasing_stride, output_size)
-    return y
+    if unexpanded(twiddle, 5) is twiddle and unexpanded(input, 1) is input:
+        return _stacks(twiddle, input, increasing_stride, output_size)
+    return _shared(twiddle, input, increasing_stride, output_size)

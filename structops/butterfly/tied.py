@@ -16,6 +16,7 @@ from .pairs import call_with_pairs
 from ..runtime.arguments import check_alike, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/butterfly/04_tied.ipynb #c3483af1
 def tied_steps(twiddle: Tensor, increasing_stride: bool) -> list[Tensor]:
@@ -89,5 +90,10 @@ def butterfly_multiply_tied(
     Returns (..., nstack, n). If `twiddle` is real and (nstack, n − 1, 2, 2, 2), the last dimension
     of both tensors and of the result holds real and imaginary parts.
     """
-    y: Tensor = call_with_pairs(_operator, twiddle, input, increasing_stride, twiddle=0, rank=4)
-    return y
+    repeats = unexpanded(twiddle, 3) is not twiddle and twiddle.stride(0) == 0
+    own = twiddle[:1] if repeats else twiddle
+    y: Tensor = call_with_pairs(_operator, own, input, increasing_stride, twiddle=0, rank=4)
+    if not repeats:
+        return y
+    stacks = y.dim() + 2 - twiddle.dim()  # before n, and before the pairs if there are any
+    return written_out(y, (*y.shape[:stacks], len(twiddle), *y.shape[stacks + 1 :]))

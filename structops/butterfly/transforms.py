@@ -24,6 +24,7 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.modules import parameter_dtype
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/butterfly/13_transforms.ipynb #dc66ae48
 class Transform(torch.nn.Module):
@@ -50,8 +51,13 @@ class Transform(torch.nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         """Transforms the last dimension of `input`, which is real or complex."""
         check_features(input, self.in_features)
+        rows = unexpanded(input, 1)
+        y = self._times(rows)
+        return y if rows is input else written_out(y, (*input.shape[:-1], self.out_features))
+
+    def _times(self, input: Tensor) -> Tensor:
         if self.real and input.is_complex():
-            re, im = self.forward(torch.stack([input.real, input.imag])).to(input.real.dtype)
+            re, im = self._times(torch.stack([input.real, input.imag])).to(input.real.dtype)
             return torch.complex(re, im)
         x = input if self.permutation is None else self.permutation(input)
         padding = self.butterfly.in_features - self.in_features

@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..runtime.arguments import HALF_DTYPES, check_alike, check_integer, shape_error
+from structops.runtime.arguments import (
+    HALF_DTYPES,
+    check_alike,
+    check_integer,
+    check_type,
+    shape_error,
+)
 from ..runtime.internals import unviewed
 from ..runtime.precision import precise
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.sharing import unexpanded, written_out
 
 # %% ../../nbs/piecewise/01_nonlin.ipynb #0e1a95d5
 def lines(params: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,6 +118,19 @@ _operator = register(
 )
 
 
+def _once(input: Tensor, params: Tensor, dim: int) -> Tensor:
+    """The operator, on no more than one of the repeats of an expanded operand."""
+    if unexpanded(input, 0) is input and unexpanded(params, 1) is params:
+        return _operator(input, params, dim)  # type: ignore[no-any-return]
+    check_type("input", input, Tensor)
+    check_type("params", params, Tensor)
+    _shape(input, params, dim)
+    x, params = unexpanded(input, 0), unexpanded(params, 1)
+    if len(params) > 1:
+        x = x.movedim(dim, 0).expand(len(params), *[-1] * (x.dim() - 1)).movedim(0, dim)
+    return written_out(_operator(x, params, dim), input.shape)
+
+
 def _innermost(input: Tensor, dim: int) -> int | None:
     """`dim` or 1, if that is innermost in memory and `input` is not contiguous."""
     dense = isinstance(input, Tensor) and input.layout is torch.strided and not input.is_nested
@@ -135,10 +155,7 @@ def learned_nonlin(input: Tensor, params: Tensor, dim: int) -> Tensor:
     dim = dim if type(dim) is int and -64 < dim < 64 else check_integer("dim", dim)
     moved = _innermost(input, dim)
     if moved is None:
-        y: Tensor = _operator(input, params, dim)
-        return y
+        return _once(input, params, dim)
     dim %= input.dim()
-    last: Tensor = _operator(
-        input.movedim(moved, -1), params, -1 if dim == moved else dim - (dim > moved)
-    )
+    last = _once(input.movedim(moved, -1), params, -1 if dim == moved else dim - (dim > moved))
     return unviewed(last.movedim(-1, moved))

@@ -22,6 +22,7 @@ from structops.runtime.precision import (
     widened,
 )
 from ..runtime.rules import Spec
+from ..runtime.sharing import unexpanded
 
 _WEIGHTS = "w_ih", "w_hh", "weight_ih", "weight_hh"
 
@@ -43,6 +44,11 @@ def named_state(name: str, state: Any, pair: bool) -> dict[str, Any]:
     return {f"h of {name}": state[0], f"c of {name}": state[1]}
 
 
+def _widened_once(x: Tensor) -> Tensor:
+    few = unexpanded(x, 1)
+    return widened(x) if few is x else widened(few).expand_as(x)
+
+
 def in_working_precision(tensors: dict[str, Any]) -> tuple[dict[str, Tensor], torch.dtype]:
     """A call's real tensors, checked and widened, and the dtype of its results.
 
@@ -51,7 +57,7 @@ def in_working_precision(tensors: dict[str, Any]) -> tuple[dict[str, Tensor], to
     check_dtypes(tensors, REAL_DTYPES)
     dtype = check_factors(tensors)
     if dtype in HALF_DTYPES:
-        tensors = {k: x if k.endswith(_WEIGHTS) else widened(x) for k, x in tensors.items()}
+        tensors = {k: x if k.endswith(_WEIGHTS) else _widened_once(x) for k, x in tensors.items()}
     return tensors, dtype
 
 

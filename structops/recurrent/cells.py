@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .arguments import gate_sizes, in_working_precision, named_state
 from .layer import handed_over, run_layer
+from .shared import has_repeats, run_shared
 from .through_time import Layer
 from ..runtime.arguments import common_batch, shape_error
 
@@ -19,8 +20,8 @@ from ..runtime.arguments import common_batch, shape_error
 _OPTIONAL = "b_ih", "b_hh", "noise_in", "noise_hidden"
 
 
-def _broadcast(tensors: dict[str, Tensor], widths: dict[str, int], G: int) -> dict[str, Tensor]:
-    """Those of the `tensors` that have `widths`, expanded to one batch, if they need to be."""
+def _aligned(tensors: dict[str, Tensor], widths: dict[str, int], G: int) -> dict[str, Tensor]:
+    """Those of the `tensors` that have `widths`, with batches of one rank, unless all are alike."""
     shapes = {name: tensors[name].shape for name in widths if name in tensors}
     own = shapes["input"][:-1]
     for name, shape in shapes.items():
@@ -38,10 +39,10 @@ def _broadcast(tensors: dict[str, Tensor], widths: dict[str, int], G: int) -> di
             raise shape_error(name, f"(..., {widths[name]})", tensors[name])
     batch = common_batch({k: s[1:] if k in _OPTIONAL else s for k, s in shapes.items()}, 1)
     return {
-        name: tensors[name].movedim(0, -2).expand(*batch, G, -1).movedim(-2, 0)
+        name: tensors[name][(slice(None),) + (None,) * (len(batch) + 2 - len(shape))]
         if name in _OPTIONAL
-        else tensors[name].expand(*batch, -1)
-        for name in shapes
+        else tensors[name][(None,) * (len(batch) + 1 - len(shape))]
+        for name, shape in shapes.items()
     }
 
 
@@ -53,9 +54,12 @@ def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> 
     inputs, H = gate_sizes(tensors["w_ih"], G)
     widths = {"input": inputs, **dict.fromkeys([*state, *skip], H)}
     widths |= {"noise_in": inputs, "noise_hidden": 2 * H if skip else H}
-    tensors |= _broadcast(tensors, widths, G)
+    aligned = _aligned(tensors, widths, G)
+    shared = aligned or any(has_repeats(tensors[k]) for k in ("input", "noise_in") if k in tensors)
+    tensors |= aligned
     x, h, *c = [tensors.pop(name) for name in ["input", *state]]
-    output, new_c = run_layer(Layer(x[None], h, c=c[0] if c else None, **tensors))
+    run = run_shared if shared else run_layer
+    output, new_c = run(Layer(x[None], h, c=c[0] if c else None, **tensors))
     new_h = output.squeeze(0)
     new_h = new_h.clone() if new_h.dtype is dtype else new_h.to(dtype)  # a tensor of its own
     return (new_h, handed_over(new_c, dtype)) if c else new_h

@@ -9,10 +9,17 @@ __all__ = ['Step', 'per_gate', 'noisy', 'project', 'lstm_gates', 'gru_gates', 'l
 import torch
 from torch import Tensor
 
+from ..runtime.internals import in_transform
+
 # %% ../../nbs/recurrent/01_gates.ipynb #6a087654
 def per_gate(v: Tensor, w: Tensor) -> Tensor:
     """v[k] @ w[k], from (G or 1, ..., K) and (G, K, H) to (G, ..., H)."""
-    product = v.reshape(v.shape[0], -1, v.shape[-1]) @ w
+    rows = v.reshape(v.shape[0], -1, v.shape[-1])
+    if in_transform():  # `vmap` would copy w for each sample's `bmm`
+        pairs = zip(rows.expand(w.shape[0], -1, -1).unbind(), w.unbind(), strict=True)
+        product = torch.stack([left @ right for left, right in pairs])
+    else:
+        product = rows @ w
     return product.reshape(w.shape[0], *v.shape[1:-1], w.shape[-1])
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .arguments import in_working_precision, named_state
 from .layer import handed_over, run_layer
 from .sequences import checked_mask
+from .shared import has_repeats, run_shared
 from .through_time import Layer
 from structops.runtime.arguments import (
     check_integer,
@@ -203,7 +204,8 @@ class Stack(nn.Module):
                 skip_connect=skip_connect,
                 **{key: tensors[f"cell{i}.{PARAMETERS[key]}"] for key in own},
             )
-            output, final_c = run_layer(layer, reverse=i % sides == 1)
+            run = run_shared if has_repeats(x) else run_layer
+            output, final_c = run(layer, reverse=i % sides == 1)
             outputs.append(output)
             last_h.append(output[0 if i % sides else -1])
             last_c.append(final_c)
