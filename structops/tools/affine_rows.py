@@ -122,7 +122,8 @@ def _by_probabilities(nce: bool, scores: Tensor, log_noise: Tensor) -> Tensor:
     """In logarithms, as a probability leaves the range at a score of 710."""
     p, q = scores - 0.5, math.log(scores.shape[-1] - 1) + log_noise
     if nce:
-        return (p.logaddexp(q) - torch.cat([p[..., :1], q[..., 1:]], -1)).sum(-1)
+        against = torch.cat([(q - p)[..., :1], (p - q)[..., 1:]], -1)
+        return against.logaddexp(torch.zeros_like(against)).sum(-1)
     return reduce(torch.logaddexp, (p - q).unbind(-1)) - (p - q)[..., 0]
 
 

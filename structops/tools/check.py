@@ -9,7 +9,7 @@ __all__ = ['map_tensors', 'on_device', 'in_double', 'differentiate', 'relative_e
 # %% ../../nbs/tools/05_check.ipynb #83f2a038
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count, islice, repeat
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -129,11 +129,10 @@ class _Result:
         rows = _by_sample(x.abs(), self.dim, self.batch)
         return torch.stack([rows.norm(dim=1) / math.sqrt(rows.shape[1]), rows.amax(1)])
 
-    def admit(self, derivations: Tensor, oracles: Tensor | None) -> None:
+    def admit(self, draw: Tensor) -> None:
         """Takes in one draw of the rounding errors that are made nearby, in float64."""
         eps = min(self.eps, _SINGLE.eps)
-        error = self.measure(derivations) * (eps / _DOUBLE.eps)
-        error = (error if oracles is None else error + self.measure(oracles)).nan_to_num(0, 0)
+        error = self.measure(draw).nan_to_num(0, 0) * (eps / _DOUBLE.eps)
         self.least, self.most = self.least.minimum(error), self.most.maximum(error)
         likely = self.most + 1.5 * (self.most - self.least)
         self.allowed = self.allowed.maximum(4 * likely + 4 * eps * self.size)
@@ -147,9 +146,10 @@ class _Result:
         return self.measure(error.clamp_(min=0))
 
     def verdict(self, errors: Tensor) -> Verdict:
-        """On the sample that uses most of its allowance."""
+        """On the sample that uses most of its allowance, relative to its size or its terms'."""
         i = (errors / self.allowed).where(errors != 0, 0).argmax()
-        error, allowed, size = (float(x.flatten()[i]) for x in (errors, self.allowed, self.size))
+        unit = self.size.maximum(self.most / min(self.eps, _SINGLE.eps))
+        error, allowed, size = (float(x.flatten()[i]) for x in (errors, self.allowed, unit))
         return Verdict(error / (size or 1), allowed / (size or 1))
 
 # %% ../../nbs/tools/05_check.ipynb #d799ee66
@@ -189,10 +189,11 @@ class Yardstick:
     """
 
     def __init__(self, row: Row, args: Arguments, dense: bool = False) -> None:
+        reference = row.oracle if dense else row.function
         with backend("torch"):
             derived, self.grads = differentiate(row.function, args)
             wide = in_double(args), in_double(self.grads)
-            exact, _ = differentiate(row.oracle if dense else row.function, *wide)
+            exact, _ = differentiate(reference, *wide)
         places = list(zip(args, row.batch_dims(*args), strict=True))
         batch = next(x.shape[dim : -row.sample_dims] for x, dim in places if dim is not None)
         dims = [*row.output_batch_dims, *(dim for x, dim in places if _is_inexact(x))]
@@ -200,8 +201,7 @@ class Yardstick:
             _Result(truth, theirs, dim, batch, k in row.rounded_twice)
             for k, (truth, theirs, dim) in enumerate(zip(exact, derived, dims, strict=True))
         ]
-        oracles = _rounding_errors(row.oracle, *wide) if dense else repeat([None] * len(exact))
-        self._nearby = islice(zip(_rounding_errors(row.function, *wide), oracles, strict=True), 16)
+        self._nearby = islice(_rounding_errors(reference, *wide), 16)
 
     def judge(self, k: int, found: Tensor) -> Verdict:
         """The verdict on result `k`. Nearby errors are drawn only while the call is close."""
@@ -209,11 +209,11 @@ class Yardstick:
         if found.shape != result.exact.shape or found.dtype != result.dtype:
             return Verdict(math.inf, 0.0)
         errors = result.errors(found)
-        while (verdict := result.verdict(errors)).share > 0.75 and (
-            draw := next(self._nearby, None)
-        ):
-            for each, derivations, oracles in zip(self._results, *draw, strict=True):
-                each.admit(derivations, oracles)
+        while (verdict := result.verdict(errors)).share > 0.75 and math.isfinite(verdict.error):
+            if (draw := next(self._nearby, None)) is None:
+                break
+            for each, nearby in zip(self._results, draw, strict=True):
+                each.admit(nearby)
         return verdict
 
 
@@ -231,11 +231,11 @@ def scales_for(dtype: torch.dtype) -> list[float]:
 
 def check_row(row: Row) -> Iterator[tuple[torch.dtype, Verdict]]:
     """The worst verdict in each dtype."""
-    plans = [((), 8, 1.0), ((2, 3), 64, 1), ((37,), 128, 1), ((5,), 1024, 1), ((35,), 2048, 1)]
+    plans = [((), 8), ((2, 3), 64), ((37,), 128), ((5,), 1024), ((35,), 2048)]
     for i, dtype in enumerate(row.dtypes):
-        scaled = [((3,), 16, scale) for scale in scales_for(dtype)]
+        small, large = scales_for(dtype) or (1, 1)
         sources = [
-            Source(dtype, batch, largest, seed=10 * i + j, scale=scale)
-            for j, (batch, largest, scale) in enumerate(plans + scaled)
+            Source(dtype, *plan, seed=10 * i + j, scale=scale)
+            for j, (plan, scale) in enumerate(zip(plans, (1, small, 1, large, 1), strict=True))
         ]
         yield dtype, worst_of(compare(row, row.sample(s), dense=s.largest <= 128) for s in sources)

@@ -61,6 +61,8 @@ def _by_columns(oracle: Callable[[Tensor, Tensor, int], Tensor]) -> Callable[...
 
 def _power(M: Tensor, v: Tensor, K: int) -> Tensor:
     u: Tensor = torch.linalg.matrix_power(M, K) @ v
+    if K and u.shape[-2] == 1:  # its gradient is zero, and not the rounding error of a quotient
+        return u.sign()
     return u / u.norm(dim=-2, keepdim=True) if K else u
 
 

@@ -85,10 +85,13 @@ def test_a_sum_that_cancels_is_judged_by_its_terms():
     assert yardstick.judge(0, with_element(zeros, -1, 1e-4)).share > 1
 
 
-def test_a_fault_that_both_paths_share_is_noticed():
+@pytest.mark.parametrize(
+    "fault", [lambda y: y * (1 + 5e-5), lambda y: y + 1 - 1], ids=["skewed", "unstable"]
+)
+def test_a_fault_that_both_paths_share_is_noticed(fault):
     row = ROWS["butterfly_multiply"]
-    skewed = replace(row, function=lambda *args: row.function(*args) * (1 + 5e-5))
-    assert compare(skewed, sample(row, torch.float32, scale=1e-6), dense=True).share > 1
+    faulty = replace(row, function=lambda *args: fault(row.function(*args)))
+    assert compare(faulty, sample(row, torch.float32, scale=1e-6), dense=True).share > 1
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
