@@ -114,8 +114,9 @@ def _product(
     # The gradient of a shared factor has a term for each matrix, which may outweigh all the rest.
     whole_A, whole_B = _is_whole(A, batch), _is_whole(B, batch)
     single_A, single_B = whole_B and _is_single(A), whole_A and _is_single(B)
-    light_A = whole_A or (single_A and m * k <= n * (m + k))
-    light_B = whole_B or (single_B and k * n <= m * (k + n))
+    # A single factor has a fast way round that, and others are worth twice the room.
+    light_A = whole_A or m * k <= n * (m + (k if whole_B else 0)) * (1 if single_A else 2)
+    light_B = whole_B or k * n <= m * (n + (k if whole_A else 0)) * (1 if single_B else 2)
     if small and light_A and light_B:
         A, B = _expanded(widened(A), (*batch, m, k)), _expanded(widened(B), (*batch, k, n))
         return rounded(_operator(_expanded(widened(C), shape), A, B, beta, alpha), C.dtype)

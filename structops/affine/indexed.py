@@ -120,21 +120,21 @@ def _cut_down(
     return rows, None if bias is None else bias.gather(0, words, sparse_grad=True)
 
 
-def _by_product(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor, sparse: bool) -> Tensor:
+def _by_product(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
     """Gathers the rows once for all positions that share them."""
-    W, b = _cut_down(W, b, j.flatten(), sparse)
-    if math.prod(j.shape[:-1]) == 1 and product_dtype(W) == W.dtype:
-        return F.linear(x, W, b)
+    if torch.is_grad_enabled():  # a word's gradient is a sum, which half precision would cut short
+        W = widened(W) if W.requires_grad else W
+        b = None if b is None else widened(b)
+    W, b = _cut_down(W, b, j.flatten(), sparse=False)
+    if math.prod(j.shape[:-1]) == 1 and product_dtype(x) == x.dtype:
+        return F.linear(x, rounded(W, x.dtype), None if b is None else rounded(b, x.dtype))
     rows = widened(W).reshape(*j.shape, W.shape[1])
     s = full_matmul(widened(x).unsqueeze(-2), rows.mT).squeeze(-2)
     return s if b is None else s + b.view(j.shape)
 
 
-def _by_kernel(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor, sparse: bool) -> Any:
+def _by_kernel(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Any:
     """Moves the dimensions along which `x` is shared into the picks."""
-    if sparse and torch.is_grad_enabled() and not x.is_meta:
-        words, j = j.unique(return_inverse=True)
-        W, b = _cut_down(W, b, words, sparse)
     if x.shape[:-1] == j.shape[:-1]:
         return _operator(x, W, b, j)
     batch = common_batch({"input": x.shape, "indices": j.shape}, 1)
@@ -164,13 +164,16 @@ def index_linear(
     # Under autocast, casting the whole table would take longer than the layer does.
     x, j = rounded(unexpanded(input, 1), weight.dtype), unexpanded(indices, 1)
     bias, score = None if bias is None else rounded(bias, weight.dtype), _by_kernel
+    if sparse and torch.is_grad_enabled() and not x.is_meta:
+        words, j = j.unique(return_inverse=True)
+        weight, bias = _cut_down(weight, bias, words, sparse)
     if x.shape[:-1] != j.shape[:-1]:
         x, j = (v[(None,) * (len(batch) + 1 - v.dim())] for v in (x, j))
         uses = math.prod([x.shape[dim] for dim in range(len(batch)) if j.shape[dim] == 1])
         # For each use, the kernel needs about four numbers' room for an index.
         if uses != 1 and (math.prod(j.shape[:-1]) == 1 or 4 * uses >= weight.shape[1]):
             score = _by_product
-    return written_out(rounded(score(x, weight, bias, j, sparse), dtype), (*batch, j.shape[-1]))
+    return written_out(rounded(score(x, weight, bias, j), dtype), (*batch, j.shape[-1]))
 
 # %% ../../nbs/affine/03_indexed.ipynb #be1b778d
 class IndexLinear(nn.Linear):

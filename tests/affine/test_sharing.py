@@ -93,6 +93,15 @@ def test_a_shared_input_or_shared_indices(part, expand):
     assert peak_share(index_linear, *args) < 4
 
 
+@pytest.mark.parametrize("picks", [(2000,), (500, 1, 4)], ids=str)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_word_that_shared_indices_repeat_is_summed_in_float32(picks, sparse):
+    x, W, b = (torch.ones(size, dtype=torch.bfloat16) for size in [(8, 2), (3, 2), (3,)])
+    leaves, j = [W.requires_grad_(), b.requires_grad_()], torch.ones(picks, dtype=torch.long)
+    for grad in torch.autograd.grad(index_linear(x, W, b, j, sparse=sparse).sum(), leaves):
+        assert (grad.to_dense()[1] == 16_000).all()
+
+
 def test_a_table_that_vmap_shares():
     args = leaf(64, 8), leaf(5000, 8), leaf(5000), torch.randint(5000, (64, 3))
     assert peak_share(torch.func.vmap(index_linear, (0, None, None, 0)), *args) < MOST
