@@ -123,8 +123,8 @@ class Butterfly(KeepsComplex):
                 f"{self.out_features} does not fit; use bias=False"
             )
         check_features(input, self.out_features if transpose else self.in_features)
-        x = rows = unexpanded(input, 1)
-        widens = twiddle.is_complex() and x.is_floating_point()
+        widens = twiddle.is_complex() and input.is_floating_point()
+        x = rows = unexpanded(input, 1) if widens or transpose else input  # which would copy it
         if widens and torch.promote_types(x.dtype, torch.complex64) == twiddle.dtype:
             x = x.to(twiddle.dtype)
         if conjugate:

@@ -74,7 +74,7 @@ class Monarch(KeepsComplex):
     def forward(self, input: Tensor) -> Tensor:
         """Multiplies `input`, (..., in_features), by the matrix, and adds the bias."""
         check_features(input, self.in_features)
-        rows = unexpanded(input, 1)
+        rows = unexpanded(input, 1) if self.in_features % self.groups else input  # before `pad`
         y = self._affine(rows)
         return y if rows is input else written_out(y, (*input.shape[:-1], self.out_features))
 

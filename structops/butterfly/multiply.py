@@ -166,13 +166,16 @@ _operator = register(
 # %% ../../nbs/butterfly/02_multiply.ipynb #8f6b188e
 def _group_size(twiddle: Tensor, input: Tensor, kept: int | None) -> int | None:
     """How many stacks to take at a time, if not all. Bad arguments are left for the operator."""
-    if kept is None or torch.compiler.is_compiling() or in_jit_trace():
+    if kept is None or torch.compiler.is_compiling():
         return None
     if not isinstance(twiddle, Tensor) or twiddle.is_nested or twiddle.dim() != 6:
         return None
-    nstack, n = twiddle.shape[0], 2 * twiddle.shape[3]
-    if nstack < 2 or not 0 < 2 * kept <= n or not isinstance(input, Tensor) or input.is_nested:
+    nstack, _, _, pairs, _, _ = twiddle.shape
+    if in_jit_trace() or nstack < 2 or not 0 < check_integer("output_size", kept) <= pairs:
         return None
+    if not isinstance(input, Tensor) or input.is_nested:
+        return None
+    n = 2 * pairs
     size = max(1, nstack * kept // n, 2**18 // max(1, math.prod(input.shape[:-1]) * n))
     return size if input.shape[-2:-1] == (1,) and size < nstack else None
 
@@ -193,6 +196,7 @@ def _shared(twiddle: Tensor, input: Tensor, increasing: bool, kept: int | None) 
     for name, tensor in (("twiddle", twiddle), ("input", input)):
         check_type(name, tensor, Tensor)
         check_dense(name, tensor)
+    kept = None if kept is None else check_integer("output_size", kept)
     shape = _product_shape(twiddle, input, kept)
     twiddle, input = unexpanded(twiddle, 5), unexpanded(input, 1)
     if twiddle.shape[0] == 1:
@@ -215,8 +219,6 @@ def butterfly_multiply(
 
     Returns (..., nstack, output_size or n).
     """
-    if output_size is not None:
-        output_size = check_integer("output_size", output_size)
     if unexpanded(twiddle, 5) is twiddle and unexpanded(input, 1) is input:
         return _stacks(twiddle, input, increasing_stride, output_size)
     return _shared(twiddle, input, increasing_stride, output_size)

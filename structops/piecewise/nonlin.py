@@ -152,7 +152,7 @@ def learned_nonlin(input: Tensor, params: Tensor, dim: int) -> Tensor:
     The result has the shape and dtype of `input`, also under autocast, and is channels-last if that
     is. float16, bfloat16 and float32 may be mixed between the arguments.
     """
-    dim = dim if type(dim) is int and -64 < dim < 64 else check_integer("dim", dim)
+    dim = dim if type(dim) is int else check_integer("dim", dim)
     moved = _innermost(input, dim)
     if moved is None:
         return _once(input, params, dim)
