@@ -129,6 +129,8 @@ def _points(source: Source) -> Arguments:
     d = source.pick([4, 3, 1, 2])
     grids = [torch.arange(-2.0 - a, 4 + 2 * a, device=source.device) / 2 for a in range(d)]
     points = source.randn(*source.batch, source.size(1, 40, 5), d).tanh() * 0.6 + 0.125
+    if source.scale != 1:  # then rounding decides which of two stencils a point on a node gets
+        points = points.masked_fill((2 * points - (2 * points).round()).abs() < 1e-4, 0.3)
     return [grid * source.scale for grid in grids], points * source.scale
 
 
