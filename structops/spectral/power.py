@@ -16,6 +16,7 @@ from ..runtime.arguments import check_integer, shape_error
 from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.sharing import unexpanded
 from .arguments import check_square, result_dtype
 
 # %% ../../nbs/spectral/01_power.ipynb #2afb2e69
@@ -70,7 +71,7 @@ def iterate_backward(
     """The gradients of `iterate` for `M` and for `vector`."""
     if num_iter == 0:
         return torch.zeros_like(M), g.clone()
-    if (dims := shared_dims(M, vector)) and vector.numel() * num_iter > 2**21:
+    if (dims := shared_dims(M, vector)) and vector.numel() * num_iter > 2**19:
         dim = max(dims, key=vector.size)
         halves = zip(g.chunk(2, dim), vector.chunk(2, dim), strict=True)
         (A, a), (B, b) = (iterate_backward(g, M, v, num_iter, needs=needs) for g, v in halves)
@@ -152,13 +153,13 @@ def broadcast_call(
     # With n = 1 both forms end in (1, 1), and the number of dimensions tells them apart.
     column = vector.dim() > 1 and vector.shape[-1] == 1 and vector.shape[-2] == n
     column = column and (n > 1 or vector.dim() >= matrix.dim())
-    M, v = widened(matrix), widened(vector.squeeze(-1) if column else vector)
-    if v.dim() != M.dim() - 1 or v.shape != M.shape[:-1]:
-        pairs = zip(reversed(M.shape[:-2]), reversed(v.shape[:-1]), strict=False)
+    M, v = widened(unexpanded(matrix)), widened(vector.squeeze(-1) if column else vector)
+    if v.dim() != M.dim() - 1 or v.shape != matrix.shape[:-1]:
+        pairs = zip(reversed(matrix.shape[:-2]), reversed(v.shape[:-1]), strict=False)
         if v.shape[-1:] != (n,) or any(a != 1 and b != 1 and a != b for a, b in pairs):
             expected = f"(..., {n}) or (..., {n}, 1), to broadcast with {tuple(matrix.shape)}"
             raise shape_error("vector", expected, vector)
-        v = torch.broadcast_tensors(v, M.detach()[..., 0])[0]
+        v = torch.broadcast_tensors(v, matrix.detach()[..., 0])[0]
     result = rounded(operator(M, v, *options), dtype)
     return result.unsqueeze(-1) if column else result
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from allocation import peak_bytes
 from spectra import gradient, randn, with_spectrum
 from support import ROOT, assert_agree, kernels_run_by
 from torch.testing import assert_close
@@ -142,3 +143,15 @@ def test_autocast_does_not_reach_the_gradient_under_torch_func():
     with torch.autocast("cpu"):
         found = torch.func.grad(loss)(M)
     assert_agree(found, gradient(loss, M, None), 1e-6)
+
+
+@each_gradient
+@pytest.mark.parametrize("num_iter", [19, None])
+def test_a_matrix_that_many_vectors_share_costs_memory_once(grad, num_iter, each_backend):
+    M, v = randn(2, 1, 32, 32).abs(), randn(2, 4000, 32, seed=2).abs()
+    function, copies = partial(power_iteration, num_iter=num_iter, grad=grad), 32 * v.nbytes
+    assert peak_bytes(lambda: function(M.expand(2, 4000, 32, 32), v)) < copies / 4
+    assert peak_bytes(lambda: differentiate(function, (M, v))) < copies * 0.6
+    found, grads = differentiate(lambda M: function(M, v), [M])
+    expected, _ = differentiate(lambda M: function(M.repeat(1, 4000, 1, 1), v), [M], grads)
+    assert_agree(found, expected)
