@@ -31,3 +31,20 @@ def check_shared(function, *args, most, reference=None):
     step(reference or function, [x.contiguous() for x in args])
     assert 0 < peak_bytes(lambda: step(function, args)) <= most
     assert_agree(results[1], results[0], max(1e-5, torch.finfo(grad.dtype).eps))
+
+
+def held_bytes(*tensors):
+    """The memory behind these tensors."""
+    return sum(x.untyped_storage().nbytes() for x in tensors if isinstance(x, torch.Tensor))
+
+
+def peak_share(function, *args):
+    """The peak of a forward and backward, over the memory of the arguments and the result."""
+    leaves, results = [x for x in args if getattr(x, "requires_grad", False)], []
+
+    def work():
+        results.append(function(*args))
+        if leaves:
+            torch.autograd.grad(results[0].sum(), leaves)
+
+    return peak_bytes(work) / held_bytes(*args, *results)

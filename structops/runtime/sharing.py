@@ -20,11 +20,11 @@ def unexpanded(tensor: Tensor, trailing: int = 2) -> Tensor:
 
     Anything but a plain dense tensor is returned as it is, so checks may come afterwards.
     """
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.dim() <= trailing:
+    if type(tensor) is not Tensor or torch.compiler.is_compiling():
         return tensor
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or tensor.is_nested:
         return tensor
-    strides = tensor.stride()[: tensor.dim() - trailing]
+    strides = tensor.stride()[: max(tensor.dim() - trailing, 0)]
     if 0 not in strides or (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor
     if in_transform() or in_forward_mode() or in_jit_trace():

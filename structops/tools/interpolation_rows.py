@@ -196,9 +196,6 @@ OPERATORS = [
         oracle=_dense_sandwich,
         bad_calls=_bad_sandwich,
         kernels=("interp_t_matmul", "interp_matmul", "interp_matmul_vjp", "interp_t_matmul_vjp"),
-        exceptions={
-            "Autocast": "A backward that is itself run under it casts the product with `base`."
-        },
     ),
     _row(
         "cubic_interpolation",

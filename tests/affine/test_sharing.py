@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from peaks import peak_share
+from allocation import peak_share
 from support import assert_agree
 
 from structops import affine_grid, baddbmm, index_linear, nce_loss, sampled_softmax_loss

@@ -86,10 +86,7 @@ def test_autocast(row, dtype, each_backend):
     else:
         expected, grads = differentiate(row.function, map_tensors(lambda a: a.to(target), args))
     cast = torch.autocast(row.device, dtype=dtype)
-    if "Autocast" in row.exceptions:
-        found, _ = differentiate(cast(row.function), args, grads)
-    else:
-        found, _ = cast(differentiate)(row.function, args, grads)
+    found, _ = cast(differentiate)(row.function, args, grads)
     with cast:
         assert as_tuple(row.function(*in_double(args)))[0].dtype == torch.float64
         function, (first, *rest) = of_tensors(row.function, args)

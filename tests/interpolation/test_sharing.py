@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 import torch
+from allocation import peak_share
 from emulation import emulated
-from peaks import peak_share
 from support import ROWS, assert_agree, deterministic, threads
 
 import structops
