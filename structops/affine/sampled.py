@@ -23,7 +23,7 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.indices import INDEX_DTYPES, check_companion, check_indices, is_readable
-from ..runtime.internals import in_jit_trace, in_transform
+from ..runtime.internals import in_jit_trace
 from structops.runtime.precision import (
     REAL_DTYPES,
     after_autocast,
@@ -41,9 +41,9 @@ _TICKETS = 2**62
 
 
 def floored_logs(counts: Tensor) -> Tensor:
-    """The logarithms of counts, less the largest, with the least positive count for each zero."""
+    """The logarithms of counts, less the largest, with a floor in the place of each zero."""
     seen = counts > 0
-    floor = counts.where(seen, counts.max()).min()
+    floor = counts.where(seen, counts.max()).min().minimum(counts.sum() / (~seen).sum())
     logs = counts.where(seen, floor.where(floor > 0, 1)).log()
     return logs - logs.max()
 
@@ -104,7 +104,8 @@ class SampledOutput(nn.Module):
 
     In training, each position's target is scored against `num_samples` words of its own, drawn in
     proportion to `counts`, which may have any scale. A count of zero stands for the least positive
-    one, and `ignore_index` is never drawn. A draw that hits the target is kept. `loss` is "nce",
+    one, or for less if the zeros together would then outweigh all the rest.
+    `ignore_index` is never drawn. A draw that hits the target is kept. `loss` is "nce",
     with a `log_norm` of ln V, or "sampled_softmax". In evaluation the loss is the exact
     cross-entropy. `num_samples` is at most 2^28, and the other limits are `IndexLinear`'s.
 
@@ -113,7 +114,7 @@ class SampledOutput(nn.Module):
     """
 
     log_counts: Tensor
-    _known: tuple[Tensor, tuple[int, int], Tensor] | None = None  # a buffer, its state, its edges
+    _known: tuple[Tensor, int, Tensor] | None = None  # log counts, ignore_index and their edges
 
     def __init__(
         self,
@@ -154,12 +155,15 @@ class SampledOutput(nn.Module):
     def edges(self) -> Tensor:
         """`share_edges` of the noise."""
         logs = self.log_counts
-        traced = torch.compiler.is_compiling() or in_jit_trace() or in_transform()
-        if traced or type(logs) is not Tensor or logs.is_inference():
+        if in_jit_trace() or not is_readable(logs):
             return share_edges(logs, self.ignore_index)
-        known, state = self._known, (logs._version, self.ignore_index)
-        if known is None or known[0] is not logs or known[1] != state:
-            known = self._known = logs, state, share_edges(logs, self.ignore_index)
+        known = self._known  # compared by value, as a write through `.data` leaves no other trace
+        if known is None or known[1] != self.ignore_index or not known[0].equal(logs):
+            known = self._known = (
+                logs.clone(),
+                self.ignore_index,
+                share_edges(logs, self.ignore_index),
+            )
         return known[2]
 
     def forward(self, hidden: Tensor, target: Tensor) -> Tensor:

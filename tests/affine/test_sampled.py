@@ -133,6 +133,12 @@ def test_the_ignored_word_is_no_part_of_the_noise(loss, ignore_index):
         assert grad.isfinite().all() and not grad[ignore_index].any()
 
 
+def test_unseen_words_get_at_most_half_of_the_noise():
+    assert_noise(
+        SampledOutput(4, [5000, 3000, 2000] + [0] * 1000), [5000, 3000, 2000] + [10] * 1000
+    )
+
+
 def test_the_noise_follows_the_buffer_and_ignore_index():
     module = SampledOutput(4, [1, 2, 5])
     assert module.edges is module.edges
@@ -143,6 +149,8 @@ def test_the_noise_follows_the_buffer_and_ignore_index():
     assert_noise(module, [4, 0, 1])
     module.reset_parameters()
     assert_noise(module, [1, 0, 5])
+    module.log_counts.data.copy_(torch.zeros(3))
+    assert_noise(module, [1, 0, 1])
     with torch.inference_mode():
         assert_noise(SampledOutput(4, [1, 2]), [1, 2])
 
