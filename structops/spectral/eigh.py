@@ -38,11 +38,11 @@ def _larger_of_pair(x: Tensor) -> Tensor:
     return torch.maximum(x[..., None, :], x[..., :, None])
 
 
-def ties(values: Tensor, V: Tensor, rounding: float) -> tuple[Tensor, Tensor]:
-    """Which pairs are close, and which are repeated. `rounding` is the caller's ε."""
+def ties(values: Tensor, V: Tensor, stored: float) -> tuple[Tensor, Tensor]:
+    """Which pairs are close, and which are repeated. `stored` is the ε of the matrix's dtype."""
     eps, size = torch.finfo(values.dtype).eps, values.detach().abs()
     gaps, largest = gaps_of(values.detach()).abs(), size.amax(-1, keepdim=True)
-    close = gaps <= (tolerance(values) + rounding * largest)[..., None]
+    close = gaps <= (tolerance(values) + stored * largest)[..., None]
     blur = 8 * eps * own_scales(values, V) + 16 * eps * size
     blur = blur + torch.minimum(4 * eps * largest, math.sqrt(eps) * size)
     return close, close & (gaps <= _larger_of_pair(blur))
@@ -55,10 +55,9 @@ def _noise_level(X: Tensor, rounding: float) -> tuple[Tensor, Tensor]:
     return sizes, (tolerance(torch.ones_like(X[..., :1, :])) + 2 * rounding) * sizes
 
 
-def _even(g: Tensor, rounding: float) -> Tensor:
-    share = max(math.sqrt(torch.finfo(g.dtype).eps), 2 * rounding)
-    allowed = share * _larger_of_pair(g.abs()) + tolerance(g)[..., None]
-    return gaps_of(g).abs() <= allowed
+def _even(g: Tensor, stored: float) -> Tensor:
+    share = max(math.sqrt(torch.finfo(g.dtype).eps), 2 * stored)
+    return gaps_of(g).abs() <= share * _larger_of_pair(g.abs()) + tolerance(g)[..., None]
 
 
 def _on_axes(V: Tensor) -> Tensor:
@@ -72,19 +71,19 @@ def _quotients(top: Tensor, gaps: Tensor, dropped: Tensor, lost: Tensor) -> Tens
 
 
 def pair_terms(
-    g: Tensor, X: Tensor, values: Tensor, V: Tensor, rounding: float
+    g: Tensor, X: Tensor, values: Tensor, V: Tensor, stored: float, rounding: float
 ) -> tuple[Tensor, Tensor]:
     """F ∘ (X − Xᵀ) by that table; and the pairs that a second derivative would miss."""
-    top, gaps = X - X.mT, gaps_of(values)
-    (close, repeated), (sizes, level) = ties(values, V, rounding), _noise_level(X, rounding)
-    noise = close & (top.abs() <= level)
+    top, gaps, eps = X - X.mT, gaps_of(values), torch.finfo(X.dtype).eps
+    (close, repeated), (sizes, level) = ties(values, V, stored), _noise_level(X, stored)
+    noise = close & (top.abs() <= level + 2 * (rounding - stored) * sizes * repeated)
     usual = gaps.abs() * g.abs().amax(-1)[..., None, None]  # a numerator whose quotient is like g
-    negligible = max(math.sqrt(rounding), 2**16 * torch.finfo(X.dtype).eps)
+    negligible = max(math.sqrt(eps), 2**16 * eps)
     right = (top.abs() <= 32 * usual) & (rounding * sizes < negligible * usual)
     repeated = repeated & (noise | (gaps == 0) | ~_on_axes(V))
     unused = (top == 0) & (g == 0)[..., None] & (g == 0)[..., None, :]
-    dropped = noise & _even(g, rounding) & (repeated | ~unused)
-    lost = (repeated & ~right) | (noise & (rounding * sizes > 4 * usual) & ~unused)
+    dropped = noise & _even(g, stored) & (repeated | ~unused)
+    lost = (repeated & ~right) | (noise & (eps * sizes > 4 * usual) & ~unused)
     return _quotients(top, gaps, dropped, lost), dropped | repeated
 
 # %% ../../nbs/spectral/03_eigh.ipynb #8fb983b9
@@ -143,14 +142,16 @@ def decompose_backward(
     if G is None:
         if not again:
             return (compose(V, g),)
-        close, repeated = ties(values, V, rounding)
-        missed = repeated | (close & _even(g, rounding) & (g != 0)[..., None])
-        return (compose(V, g) + singular_zero(missed, M),)
+        close, repeated = ties(values, V, slack * slack)
+        missed = (repeated | (close & _even(g, slack * slack))) & (g != 0)[..., None]
+        # A zero in g is harmless, unless it moves with the matrix.
+        tied = g.where(repeated.sum(-1) > 1, 0)[..., None]
+        return (compose(V, g) + singular_zero(missed, M) + singular_zero(repeated, tied),)
     X = V.mT @ G
     if num_terms:
         inner = series_weights(values, num_terms, slack) * (X - X.mT)  # what cancels, cancels first
     else:
-        inner, missed = pair_terms(g, X, values, V, rounding)
+        inner, missed = pair_terms(g, X, values, V, slack * slack, rounding)
     d_M = symmetric(V @ (inner + torch.diag_embed(2 * g)) @ V.mT) / 2
     return (d_M + singular_zero(missed, M) + singular_zero(missed, G) if again else d_M,)
 
@@ -170,7 +171,7 @@ def decompose_jvp(
     d_values = X.diagonal(0, -2, -1).clone()
     if num_terms:
         return d_values, V @ (series_weights(values, num_terms, slack) * X)
-    gaps, repeated = gaps_of(values), ties(values, V, rounding)[1]
+    gaps, repeated = gaps_of(values), ties(values, V, slack * slack)[1]
     noise = X.abs() <= _noise_level(X, rounding)[1]
     lost = repeated & ((gaps == 0) | ~_on_axes(V))
     zero = singular_zero(lost, M)

@@ -61,16 +61,16 @@ def arguments_of(
 ) -> Tensor:
     """What the function `f` is applied to."""
     info, scales = torch.finfo(values.dtype), own_scales(values, V)
-    factor = (4 if info.bits == 32 else 32) * math.log2(8 * values.shape[-1]) * info.eps
+    factor = (1 if info.bits == 32 else 8) * math.log2(8 * values.shape[-1]) * info.eps
     reach = info.tiny**0.8 * values.detach().abs().amax(-1, keepdim=True)  # the kernel's range
     noise = factor * scales + reach
     if trusted:
         return torch.maximum(values.clamp(min=0) + eps, noise)
     x = clamped(values, slack) + eps
-    x = x.masked_fill(x <= noise, eps)
     if f == SQRT or eps > 0:
-        return x
-    return x + nan_where((x <= noise + slack * slack * scales).any(-1, keepdim=True), x)
+        return x.masked_fill(x <= noise, eps)
+    singular = x <= (4 * factor + slack * slack) * scales + reach
+    return x + nan_where(singular.any(-1, keepdim=True), x)
 
 # %% ../../nbs/spectral/04_functions.ipynb #532be637
 def projector_derivative(values: Tensor, V: Tensor, k: int, change: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.modules import real_dtype
-from ..runtime.precision import REAL_DTYPES, widened
+from ..runtime.precision import REAL_DTYPES, precise, widened
 from ..runtime.processes import Processes
 from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
@@ -97,6 +97,9 @@ class CovarianceNorm(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)  # with `assign`, it takes the saved dtype
         self.running_mean, self.running_cov = widened(self.running_mean), widened(self.running_cov)
 
+    def _products(self, x: Tensor) -> Tensor:
+        return full_matmul(x, x.mT)
+
     def _matrix(self, covariance: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -132,11 +135,11 @@ class CovarianceNorm(nn.Module):
             if total > 0:
                 mean = self._processes.sum(x.sum(2, keepdim=True)) / total
                 x = x - mean
-                covariance = self._processes.sum(full_matmul(x, x.mT)) / total
-                self._track(mean.detach(), covariance.detach(), total)
+                covariance = self._processes.sum(self._products(x)) / total
+                self._track(mean.detach(), covariance.detach().to(x.dtype), total)
             else:
                 x, covariance = x - self.running_mean.view(*shape, 1), self.running_cov
-            W = self._matrix(widened(covariance))
+            W = self._matrix(widened(covariance)).to(x.dtype)
             if self.weight is None or self.bias is None:
                 y = full_matmul(W, x)
             else:
@@ -180,6 +183,12 @@ class ZCANorm(CovarianceNorm):
         process_group: Any = None,
     ) -> None:
         super().__init__(num_features, groups, eps, momentum, affine, device, dtype, process_group)
+
+    def _products(self, x: Tensor) -> Tensor:
+        rough, wide = full_matmul(x, x.mT), precise(x.detach())
+        if wide.dtype == x.dtype:
+            return rough
+        return wide @ wide.mT + (rough - rough.detach())  # the gradient needs no more digits
 
     def _matrix(self, covariance: Tensor) -> Tensor:
         # A running covariance may have been rounded in a dtype that it no longer has.

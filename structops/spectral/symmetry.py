@@ -20,11 +20,13 @@ def symmetric(M: Tensor) -> Tensor:
 # %% ../../nbs/spectral/10_symmetry.ipynb #74e72cbd
 def skewed_entries(M: Tensor, rounding: float) -> Tensor:
     """Where `M` is plainly not symmetric. A matrix that is not finite has no such entry."""
-    t = max(2**-9, 4 * rounding)
+    t = max(2**-9, 2 * rounding)
     d, m = (M - M.mT).abs(), M.abs().amax((-2, -1), keepdim=True)
     root = M.diagonal(0, -2, -1).abs().sqrt()[..., None]
     c = root * root.mT
-    return (d > t * m) | ((d > math.sqrt(t) * c) & (d <= 4 * c) & (d > 16 * rounding * m))
+    lower, upper = ((X == 0).flatten(-2).all(-1)[..., None, None] for X in (M.tril(-1), M.triu(1)))
+    own = ((d > math.sqrt(t) * c) & (d > 16 * rounding * m)) | ((lower | upper) & (d > 2**-9 * c))
+    return ((d > t * m) | (own & (d <= 4 * c))) & m.isfinite()
 
 
 def check_symmetric(M: Tensor, rounding: float) -> None:

@@ -158,6 +158,23 @@ def test_a_loss_that_needs_a_repeated_pairs_term_is_right_or_nan(values, dtype, 
     assert_agree(found[kept], gradient(logm, M, G)[kept], allowed)
 
 
+@pytest.mark.parametrize("n", [32, 64])
+def test_half_precision_does_not_make_distinct_eigenvalues_repeat(n, each_backend):
+    X, G = randn(10, n, 4 * n), randn(10, n, n)
+    M, root = (X @ X.mT).float(), recomposed(torch.autocast("cpu")(eigh), torch.sqrt)
+    expected = gradient(recomposed(torch.linalg.eigh, torch.sqrt), M.double(), G)
+    assert_agree(gradient(root, M, G.float()).double(), expected, 1e-3)
+    assert gradient(recomposed(eigh, torch.sqrt), M.bfloat16(), G.bfloat16()).isfinite().all()
+
+
+def test_a_second_derivative_ignores_a_repeated_eigenvalue_that_nothing_depends_on(each_backend):
+    M = torch.tensor([1.0, 1, 3], dtype=torch.float64).diag()
+    found = torch.autograd.functional.hessian(lambda M: eigh(M)[0][-1] ** 2, M)
+    assert found[2, 2, 2, 2] == 2 and found[0, 2, 0, 2] == 1.5 and not found[0, 1].any()
+    at_its_minimum = torch.autograd.functional.hessian(lambda M: (eigh(M)[0] - 1).square().sum(), M)
+    assert at_its_minimum[0, 1].isnan().all()
+
+
 def test_forward_mode_around_vmap():
     M, E = with_spectrum([1, 2, 3], (4,))[0], randn(4, 3, 3)
     assert_agree(*(torch.func.jvp(f, (M,), (E,))[1] for f in (vmap(eigh), eigh)))

@@ -174,9 +174,15 @@ def test_autocast_does_not_reach_the_backward(build, training):
 
 
 @pytest.mark.parametrize("C", [8, 40])
-def test_whitening_never_amplifies_a_direction_that_is_lost_in_rounding(C, each_backend):
-    x = (1000 * randn(500, 1) + 0.1 * randn(500, C, seed=2)).float()
-    assert torch.linalg.eigvalsh(ZCANorm(C)(x).double().T.cov(correction=0)).max() < 1.001
+@pytest.mark.parametrize("trouble", ["correlated", "duplicated"])
+def test_raw_channels_are_whitened_as_in_float64(C, trouble, each_backend):
+    x = 100 * randn(500, 1) + 0.1 * randn(500, C, seed=2)
+    x = (x if trouble == "correlated" else 30 * randn(500, C)[:, [0, *range(C - 1)]]).float()
+    layer = ZCANorm(C, momentum=1)
+    found, (g,) = differentiate(layer, (x,))
+    expected, _ = differentiate(ZCANorm(C, dtype=torch.float64), (x.double(),), [g.double()])
+    assert_agree([y.double() for y in found], expected, 1e-3)
+    assert torch.linalg.eigvalsh(layer.eval()(x).double().T.cov()).max() < 2  # nothing is amplified
 
 
 def test_sizes_past_the_limits_are_refused():

@@ -86,6 +86,12 @@ def test_a_condition_number_of_1e5_is_not_singular_in_float32(n, device):
     assert_agree(logm(M).double(), logm(M.double()), 2e-3)
 
 
+@pytest.mark.parametrize("n", [16, 64])
+def test_a_tiny_eps_does_not_wipe_out_an_eigenvalue_that_float32_resolves(n, device):
+    M = with_spectrum([2e-6] + [1] * (n - 1), (9,), device)[0].float()
+    assert_agree(inv_sqrtm(M, 1e-10).double(), inv_sqrtm(M.double(), 1e-10), 0.1)
+
+
 @each_dtype
 @pytest.mark.parametrize("n", [6, 40])
 def test_rounding_noise_counts_as_zero(n, dtype, device):

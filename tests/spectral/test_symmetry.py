@@ -48,6 +48,14 @@ def test_one_channel_in_a_large_unit_hides_nothing(dtype, unit, each_backend):
         structops.logm((covariances(5)[0] * units * units[:, None]).tril().to(dtype))
 
 
+def test_a_triangle_is_refused_however_weak_its_correlations(each_backend):
+    units, weak = torch.tensor([1] + [1e-8] * 7), 0.01 + torch.eye(8)
+    for M in (weak, weak * units * units[:, None]):
+        for triangle in (M.tril(), M.triu()):
+            with torch.autocast("cpu"), pytest.raises(ValueError, match=r"^matrix must be symm"):
+                structops.eigh(triangle)
+
+
 def test_it_is_refused_under_transforms_and_in_a_compiled_graph():
     A, B = covariances(4)
     compiled = torch.compile(structops.sqrtm, backend="aot_eager", fullgraph=True)

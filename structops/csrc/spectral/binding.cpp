@@ -203,9 +203,11 @@ std::tuple<Tensor, Tensor> eigh(Tensor matrix, int64_t terms, double, double rou
   const Tensor values = call.result(call.rows), vectors = call.result(call.squares);
   call.run([&](auto zero, Executor on) {
     using T = decltype(zero);
-    decompose(Eigh<T>{call.batch, static_cast<T>(rounding), call.read<T>(matrix),
-                      written<T>(values), written<T>(vectors)},
-              on);
+    const double share = std::max(0x1p-9, 2 * rounding);
+    const Skew<T> skew{T(share), T(std::sqrt(share)), T(16 * rounding)};
+    decompose(
+        Eigh<T>{call.batch, skew, call.read<T>(matrix), written<T>(values), written<T>(vectors)},
+        on);
   });
   return {values, vectors};
 }
@@ -248,7 +250,7 @@ Tensor map_or_gradient(const Gradient& grad, const Tensor& matrix, const Tensor&
     using T = decltype(zero);
     // As in `arguments_of`, in structops.spectral.functions.
     using Limits = std::numeric_limits<T>;
-    const T noise = (sizeof(T) == 4 ? 4 : 32) * std::log2(8.0 * call.batch.n) * Limits::epsilon();
+    const T noise = (sizeof(T) == 4 ? 1 : 8) * std::log2(8.0 * call.batch.n) * Limits::epsilon();
     const T reach = std::pow(double{Limits::min()}, 0.8);
     decompose(Map<T>{call.decomposed<T>(values, vectors, slack), static_cast<Function>(function),
                      static_cast<T>(eps), noise, reach, static_cast<int>(rank), trusted,

@@ -6,11 +6,9 @@
 // independent, no index is looked up, and the upper triangle is updated in place, in 2x2 blocks.
 #pragma once
 
-#include <cassert>
-#include <stdexcept>
-
 #include "common/team.h"
 #include "spectral/kernels.h"
+#include "spectral/symmetry.h"
 
 namespace structops::spectral {
 
@@ -100,43 +98,17 @@ struct Jacobi {
     });
   }
 
-  // The test of `skewed_entries` in structops.spectral.symmetry, whose second half is seldom
-  // needed.
-  template <class Team, class N>
-  STRUCTOPS_TEAM static void require_symmetric(Team& team, Grid<N> a, N peak, T rounding) {
-    const int n = a.rows;
-    const T share = larger(T(0x1p-9), 4 * rounding);
-    const N plain = share * peak, noise = 16 * rounding * peak;
-    const auto any_pair = [&](auto test) {
-      return team.any(n - 1, [&](int i) {
-        auto found = N{} > 0;
-        for (int j = i + 1; j < n; ++j) found |= test(i, j, magnitude(a(i, j) - a(j, i)));
-        return found;
-      });
-    };
-    if (!any_pair([&](int, int, N d) { return (d > noise) | (d > plain); })) return;
-    const bool matrix_is_symmetric = !any_pair([&](int i, int j, N d) {
-      const N own = root(magnitude(a(i, i))) * root(magnitude(a(j, j)));
-      return (d > plain) | ((d > root(share) * own) & (d <= 4 * own) & (d > noise));
-    });
-#ifdef STRUCTOPS_CUDA
-    assert(matrix_is_symmetric);
-#else
-    if (!matrix_is_symmetric) throw std::runtime_error("structops kernel needs a symmetric matrix");
-#endif
-  }
-
   // Makes the upper triangle that of the scaled symmetric part, and returns the scale. A matrix
   // that is not finite becomes zero, and its scale NaN.
   template <class Team, class N>
-  STRUCTOPS_TEAM static N prepare(Team& team, Grid<N> a, T rounding) {
+  STRUCTOPS_TEAM static N prepare(Team& team, Grid<N> a, Grid<N> spare, const Skew<T>& skew) {
     const int n = a.rows;
     const N largest = team.largest(n, [=](int i) {
       N most{};  // an entry's binade is at most its magnitude, but is infinite for NaN
       for (int j = 0; j < n; ++j) most = larger(most, larger(magnitude(a(i, j)), binade(a(i, j))));
       return most;
     });
-    require_symmetric(team, a, largest, rounding);
+    require_symmetric(team, a, spare, largest, skew);
     const N peak = binade(largest);
     const auto finite = peak < kInfinity<T>;
     const N scale = kScale / larger(peak, N{} + kScale * kTiny<T>), half = scale / 2;
@@ -158,7 +130,7 @@ struct Jacobi {
     const Grid<N> a = team.grid(n, n), v = team.grid(n, n), turns = team.grid(2, n);
     const Grid<N> values = team.grid(1, n), places = team.grid(1, n);
     team.load(a, job.matrix);
-    const N unscale = 1 / prepare(team, a, job.rounding);
+    const N unscale = 1 / prepare(team, a, values, job.skew);
     team.each(n, n, [=](int i) { return [=](int j) { v(i, j) = N{} + T(i == j); }; });
 
     const auto unfinished = [=](int i) {

@@ -17,11 +17,16 @@ struct Batch {
   int n;
 };
 
-// `rounding` is the machine epsilon of the caller's products. A matrix that is plainly not
-// symmetric is refused: on the CPU the call throws, and on a GPU it fails an assertion.
+// How far from symmetric a matrix may be, as shares of its largest entry or of a pair's own scale.
+template <class T>
+struct Skew {
+  T of_largest, of_own, noise;
+};
+
+// A matrix beyond that is refused: on the CPU the call throws, and on a GPU it fails an assertion.
 template <class T>
 struct Eigh : Batch {
-  T rounding;
+  Skew<T> skew;
   const T* matrix;
   T *values, *vectors;
 };
@@ -37,7 +42,7 @@ struct Decomposed : Batch {
 template <class T>
 struct EighGradient : Decomposed<T> {
   int64_t terms;  // of the series, or 0 for the exact gradient
-  T rounding;
+  T rounding;     // the machine epsilon of the caller's products
   const T *d_values, *d_vectors;
   T* d_matrix;
 };

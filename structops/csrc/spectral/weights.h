@@ -55,7 +55,7 @@ template <class T, class N>
 struct Ties {
   Grid<N> values, x, g, blur, sizes, on_axis;
   N close, largest_g;
-  T tolerance, rounding;
+  T tolerance, stored, rounding;
 
   template <class Team>
   STRUCTOPS_TEAM Ties(Team& team, const Spectrum<T, N>& spectrum, Grid<N> v, Grid<N> products,
@@ -69,6 +69,7 @@ struct Ties {
         close(close_gap(spectrum, job)),
         largest_g(team.largest(job.n, [=](int i) { return magnitude(d_values[i]); })),
         tolerance(job.tolerance),
+        stored(job.slack * job.slack),
         rounding(job.rounding) {
     spectrum.own_scales(team, v, sizes, blur);
     team.each(job.n, [&](int j) {
@@ -85,22 +86,23 @@ struct Ties {
   }
 
   STRUCTOPS_TEAM static N close_gap(const Spectrum<T, N>& spectrum, const EighGradient<T>& job) {
-    return spectrum.tolerance + job.rounding * spectrum.size;
+    return spectrum.tolerance + job.slack * job.slack * spectrum.size;
   }
 
   // What divides x(i, j) - x(j, i), for j > i: the gap, infinity or NaN.
   STRUCTOPS_TEAM N divisor(int i, int j) const {
     const N gap = values[j] - values[i], top = magnitude(x(i, j) - x(j, i));
     const N size = sizes[i] + sizes[j], larger_g = larger(magnitude(g[i]), magnitude(g[j]));
-    const T share = larger(root(kEpsilon<T>), 2 * rounding);
-    const T negligible = larger(root(rounding), 0x1p16f * kEpsilon<T>);
-    const auto noise = (gap <= close) & (top <= (tolerance + 2 * rounding) * size);
+    const T share = larger(root(kEpsilon<T>), 2 * stored);
+    const T negligible = larger(root(kEpsilon<T>), 0x1p16f * kEpsilon<T>);
+    const auto blurred = (gap <= close) & (gap <= larger(blur[i], blur[j]));
+    const N level = tolerance + 2 * (blurred ? N{} + rounding : N{} + stored);
+    const auto noise = (gap <= close) & (top <= level * size);
     const auto even = magnitude(g[j] - g[i]) <= share * larger_g + tolerance * largest_g;
     const N usual = gap * largest_g;
     const auto doubtful = (top > 32 * usual) | (rounding * size >= negligible * usual);
-    const auto repeated = (gap <= close) & (gap <= larger(blur[i], blur[j])) &
-                          (noise | (gap == 0) | (on_axis[i] * on_axis[j] == 0));
-    const auto swamped = noise & (rounding * size > 4 * usual);
+    const auto repeated = blurred & (noise | (gap == 0) | (on_axis[i] * on_axis[j] == 0));
+    const auto swamped = noise & (kEpsilon<T> * size > 4 * usual);
     return noise & even                      ? N{} + kInfinity<T>
            : (repeated & doubtful) | swamped ? N{} + kNaN<T>
                                              : gap;
@@ -125,7 +127,7 @@ struct Mapped {
     if (function == Function::kProjector) return;
     if (job.trusted) spectrum.poison = N{};
     const bool needs_rank = function != Function::kSqrt && !job.trusted && !(job.eps > 0);
-    const T singular = job.noise + (needs_rank ? job.slack * job.slack : 0);
+    const T singular = needs_rank ? 4 * job.noise + job.slack * job.slack : job.noise;
     const N reach = job.reach * spectrum.size;
     const auto shifted = [&](int i) { return spectrum.clamped(i) + job.eps; };
 
