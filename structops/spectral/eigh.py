@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.arguments import check_choice, check_integer, check_number
+from ..runtime.indices import is_readable
 from ..runtime.precision import product_dtype, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
@@ -38,11 +39,15 @@ def _larger_of_pair(x: Tensor) -> Tensor:
     return torch.maximum(x[..., None, :], x[..., :, None])
 
 
+def _close_gap(values: Tensor, stored: float) -> Tensor:
+    return tolerance(values) + stored * values.detach().abs().amax(-1, keepdim=True)
+
+
 def ties(values: Tensor, V: Tensor, stored: float) -> tuple[Tensor, Tensor]:
     """Which pairs are close, and which are repeated. `stored` is the ε of the matrix's dtype."""
     eps, size = torch.finfo(values.dtype).eps, values.detach().abs()
     gaps, largest = gaps_of(values.detach()).abs(), size.amax(-1, keepdim=True)
-    close = gaps <= (tolerance(values) + stored * largest)[..., None]
+    close = gaps <= _close_gap(values, stored)[..., None]
     blur = 8 * eps * own_scales(values, V) + 16 * eps * size
     blur = blur + torch.minimum(4 * eps * largest, math.sqrt(eps) * size)
     return close, close & (gaps <= _larger_of_pair(blur))
@@ -75,6 +80,9 @@ def pair_terms(
 ) -> tuple[Tensor, Tensor]:
     """F ∘ (X − Xᵀ) by that table; and the pairs that a second derivative would miss."""
     top, gaps, eps = X - X.mT, gaps_of(values), torch.finfo(X.dtype).eps
+    if is_readable(values) and (values.diff() > _close_gap(values, stored)).all():  # as is usual
+        none = torch.zeros_like(top, dtype=torch.bool)
+        return _quotients(top, gaps, none, none), none
     (close, repeated), (sizes, level) = ties(values, V, stored), _noise_level(X, stored)
     noise = close & (top.abs() <= level + 2 * (rounding - stored) * sizes * repeated)
     usual = gaps.abs() * g.abs().amax(-1)[..., None, None]  # a numerator whose quotient is like g
@@ -192,6 +200,11 @@ def is_small(matrix: Tensor, *_: object) -> bool:
     return matrix.shape[-1] <= LARGEST_HELD
 
 
+def _check(matrix: Tensor, num_terms: int, slack: float, rounding: float, _: float | None) -> None:
+    if is_small(matrix):  # it words the kernel's refusal; the derivation checks for itself
+        check_symmetric(matrix, rounding)
+
+
 def rounding_of(matrix: Tensor) -> float:
     """The ε of the caller's products, which made the matrix and will make its gradients."""
     return torch.finfo(product_dtype(matrix)).eps
@@ -207,7 +220,7 @@ decomposition = register(
     jvp=decompose_jvp,
     saves_outputs=True,
     covers=is_small,
-    check=lambda matrix, _, __, rounding, eps: check_symmetric(matrix, rounding),
+    check=_check,
     takes_none=True,
     autocast="float32",
 )
