@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GridGP']
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #e5e7d1dd
+# %% ../../nbs/gp/04_grid_gp.ipynb #9c49bd4c
 import math
 from collections.abc import Callable
 from functools import partial
@@ -15,10 +15,11 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .axes import along_axes, check_bounds, check_kernel, check_sizes
+from .arguments import check_bounds, check_sizes
 from .learning import maximise
 from .modes import Basis, modes_of
 from .posterior import Direct, Iterative, Posterior
+from .stationary import along_axes, check_kernel
 from ..interpolation.cubic import check_inside, cubic_interpolation
 from ..interpolation.products import interp_matmul
 from ..interpolation.statistics import cubic_statistics

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Axis', 'PredictionStrategy', 'GridInterpolationKernel']
 
-# %% ../../nbs/gp/02_kernel.ipynb #afe267e1
+# %% ../../nbs/gp/02_kernel.ipynb #081084e4
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +17,10 @@ from gpytorch.utils.grid import create_grid
 from linear_operator import operators, to_linear_operator
 from torch import Tensor
 
-from .axes import along_axes, check_bounds, check_kernel, check_sizes, toeplitz
+from .arguments import check_bounds, check_sizes
 from .operator import InterpolatedLinearOperator
+from .stationary import along_axes, check_kernel
+from .toeplitz import toeplitz
 from ..interpolation.cubic import MOST_AXES, check_axes, check_inside, cubic_interpolation
 from ..runtime.arguments import check_integer, shape_error
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Modes', 'LONGEST_DENSE', 'LONGEST_RING', 'EigenModes', 'WaveModes', 'modes_of', 'Basis']
 
-# %% ../../nbs/gp/05_modes.ipynb #accdf086
+# %% ../../nbs/gp/05_modes.ipynb #0cce5f43
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from .axes import toeplitz
+from .toeplitz import toeplitz
 
 # %% ../../nbs/gp/05_modes.ipynb #e18e4776
 class EigenModes:
