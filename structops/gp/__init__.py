@@ -18,7 +18,6 @@ except AttributeError as error:
         name="gpytorch",
     ) from error
 
-from .grid_gp import GridGP
 from .kernel import GridInterpolationKernel
 from .operator import InterpolatedLinearOperator
 
