@@ -14,7 +14,7 @@ from torch import Tensor, distributed
 
 from .arguments import check_type
 
-# %% ../../nbs/runtime/14_processes.ipynb #636f0180
+# %% ../../nbs/runtime/14_processes.ipynb #298d4194
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: Any) -> Tensor:
@@ -58,6 +58,16 @@ class Processes:
     def count(self, own: int, device: torch.device) -> int:
         """The sum of each process's number. With a group, it waits for the device."""
         return own if self._alone() else int(self.sum(torch.tensor(own, device=device)))
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Each process's rows, one after another. Their number may differ."""
+        if self._alone():
+            return rows
+        counts = torch.zeros(self.group.size(), dtype=torch.long, device=rows.device)
+        counts[self.group.rank()] = len(rows)
+        parts = [rows.new_zeros(count, *rows.shape[1:]) for count in self.sum(counts).tolist()]
+        parts[self.group.rank()] = rows
+        return self.sum(torch.cat(parts))
 
     def checked_sum(self, name: str, compute: Callable[[], Tensor], device: torch.device) -> Tensor:
         """The sum of each `compute()`. If one raises then all do, and none is left waiting."""
