@@ -18,6 +18,7 @@ except AttributeError as error:
         name="gpytorch",
     ) from error
 
+from .grid_gp import GridGP
 from .kernel import GridInterpolationKernel
 from .operator import InterpolatedLinearOperator
 

@@ -224,7 +224,7 @@ def prior_draws(prior: GridPrior, count: int) -> Tensor:
         )
     return draws.flatten(0, 1)
 
-# %% ../../nbs/gp/18_grid.ipynb #a47c103f
+# %% ../../nbs/gp/18_grid.ipynb #ec1e8a72
 class Statistics:
     """What `count` points say about a function on `grid`: a row of `sums` for each node."""
 
@@ -234,12 +234,16 @@ class Statistics:
         self.targets, self.squares = sums[None, :, -2], sums[:, -1].sum()
         self._white = sums.new_zeros(0, len(grid))
 
-    @classmethod
-    def of(cls, grid: Grid, x: Tensor, y: Tensor) -> "Statistics":
-        """From at least one point, (N, d), and their targets."""
+    @staticmethod
+    def sums_of(grid: Grid, x: Tensor, y: Tensor) -> Tensor:
+        """The `sums` of at least one point, (N, d), and their targets."""
         pairs = zip(x.split(2**20), y.split(2**20), strict=True)
         parts = (cubic_statistics(grid.axes, grid.positions(p), t) for p, t in pairs)
-        return cls(grid, reduce(Tensor.add_, parts), len(y))
+        return reduce(Tensor.add_, parts)
+
+    @classmethod
+    def of(cls, grid: Grid, x: Tensor, y: Tensor) -> "Statistics":
+        return cls(grid, cls.sums_of(grid, x, y), len(y))
 
     def times(self, v: Tensor) -> Tensor:
         """A v."""

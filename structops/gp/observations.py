@@ -28,7 +28,7 @@ def add_statistics(sums: Tensor, count: int, moved: float, more: Tensor) -> Tens
     more[:, -1], more[0, -1] = 0, squares
     return more
 
-# %% ../../nbs/gp/22_observations.ipynb #2362897d
+# %% ../../nbs/gp/22_observations.ipynb #919cdece
 Bounds = tuple[tuple[float, float], ...]
 
 
@@ -59,6 +59,11 @@ class Observations:
         self.bounds, self.extents = bounds, high - low
         self.trend = Trend(mean, (low + high) / 2, self.extents)
         self._neighbourhoods: Neighbourhoods | None = None
+
+    @property
+    def spans(self) -> Tensor:
+        """The points' range on each axis, as far as it is known."""
+        return self.x.amax(0) - self.x.amin(0) if self.whole else self.extents
 
     def statistics(self, grid: Grid) -> Statistics:
         """The statistics on a grid. The last are kept."""
