@@ -54,7 +54,7 @@ def coarse_space(data: Statistics) -> CoarseSpace:
         _SPACES[data] = CoarseSpace(data)
     return _SPACES[data]
 
-# %% ../../nbs/gp/09_coarse.ipynb #80a7d8f6
+# %% ../../nbs/gp/09_coarse.ipynb #57a1faf3
 def _dot(u: Tensor, v: Tensor) -> Tensor:
     return torch.linalg.vecdot(u.chunk(2, 1)[0], v.chunk(2, 1)[1])  # type: ignore[no-any-return]
 
@@ -117,8 +117,8 @@ class TwoLevel(Windowed):
         for white in self.data.white(self.probes).split(max(1, 2**19 // len(self.grid))):
             within = space.reduce(self.data.times(white))
             z = self._pair(white + space.expand(within @ (self.factor - self.identity).T))
-            found, _, logarithms = self._solve(z, 1.0)
-            samples.append(logarithms())
+            found, _, run = self._solve(z, 1.0)
+            samples.append(run.logarithms())
             image = self._precondition(z).chunk(2, 1)[1]
             change = change + self.prior.form(found.chunk(2, 1)[1], image) / self.probes
             within = space.reduce(image)

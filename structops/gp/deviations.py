@@ -42,7 +42,7 @@ class GridPosterior(Posterior):
         from_noise = c @ self.gram @ c - a[0] @ (c @ self.on_grid)
         return -self.prior.form(a, a) - from_noise * self.noise.log()
 
-# %% ../../nbs/gp/11_deviations.ipynb #1907abd9
+# %% ../../nbs/gp/11_deviations.ipynb #453cf0ea
 SIMULATIONS = 64
 Local = tuple[Tensor, Tensor, Tensor]  # which points; their variances; their simulated predictions
 
@@ -74,7 +74,7 @@ class Simulated(GridPosterior):
             for turn, (group, near, predictions) in enumerate(self.nearby(x[left], level)):
                 points = left[group]
                 gap = ((whole[points] - predictions).square().mean(1) - self.slack).clamp(min=0)
-                good = gap <= 0.08 * near
+                good = gap <= 0.06 * near
                 found[points[good]] = (near - gap)[good]
                 tried, passed = tried + len(good), passed + int(good.sum())
                 if turn >= 2 and passed < 0.05 * tried:  # this level is too narrow

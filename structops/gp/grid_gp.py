@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['GridGP']
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #043dfda3
+# %% ../../nbs/gp/04_grid_gp.ipynb #b567818f
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -100,7 +101,7 @@ class Conditioned(Memory):
                 )
             return known["posterior"], self.offset.item()
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #50f13fdf
+# %% ../../nbs/gp/04_grid_gp.ipynb #1727213d
 class Learning(Conditioned):
     """Takes data in, and learns from them."""
 
@@ -130,10 +131,12 @@ class Learning(Conditioned):
         rows = self._processes.gather(torch.cat([x[chosen], y[chosen, None]], 1))
         rows = rows[pilot(rows[:, :-1])]
         (beta, spread), x = data.regression, rows[:, :-1]
-        y = rows[:, -1] - data.trend(x) @ beta
+        y, trend = rows[:, -1] - data.trend(x) @ beta, data.trend
+        if trend.kind == "linear" and len(y) < data.count:  # a pilot may leave a slope open
+            trend = replace(trend, kind="constant")
 
         def on_pilot(kernel: Kernel, noise: Tensor) -> tuple[Tensor, float]:
-            return Exact(self._modelled(kernel), noise, data.trend, x, y).log_likelihood(), 0.0
+            return Exact(self._modelled(kernel), noise, trend, x, y).log_likelihood(), 0.0
 
         def on_all(kernel: Kernel, noise: Tensor) -> tuple[Tensor, float]:
             return plans[-1].likelihood(self._modelled(kernel), noise)

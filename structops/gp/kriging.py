@@ -98,7 +98,7 @@ class Posterior:
         misfit = with_gradient(c @ self.gram @ c, self.quadratic(c))
         return -(misfit + self.log_det() + self.count * math.log(2 * math.pi)) / 2
 
-# %% ../../nbs/gp/08_kriging.ipynb #e079d1d0
+# %% ../../nbs/gp/08_kriging.ipynb #93f46ad6
 def cholesky(matrix: Tensor, noise: float) -> Tensor:
     """The factor of matrices that the `noise` should keep positive definite."""
     factor, failed = torch.linalg.cholesky_ex(matrix)
@@ -112,7 +112,8 @@ def covariances(kernel: Kernel, x: Tensor, noise: Tensor | float) -> Tensor:
     """The lower triangle of Σ for each set of points (..., n, d). The rest is zero."""
     n = x.shape[-2]
     rows, columns = torch.tril_indices(n, n, device=x.device)
-    values = at_lags(kernel, x.index_select(-2, rows) - x.index_select(-2, columns))
+    axes = x.movedim(-1, 0).contiguous()
+    values = at_lags(kernel, (axes[..., rows] - axes[..., columns]).movedim(0, -1))
     flat = x.new_zeros(*x.shape[:-2], n * n).index_copy(-1, rows * n + columns, values)
     flat[..., :: n + 1] += noise
     return flat.unflatten(-1, (n, n))

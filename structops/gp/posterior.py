@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InModes', 'Direct', 'Iterative']
 
-# %% ../../nbs/gp/06_posterior.ipynb #7122e891
+# %% ../../nbs/gp/06_posterior.ipynb #0ebc1534
 import math
 from functools import cached_property, partial
 
@@ -16,16 +16,16 @@ from .conjugate import conjugate_gradients, mean_and_error
 from .deviations import GridPosterior, Windowed
 from .grid import GridPrior, Statistics, settled
 from .kriging import Trend, cholesky, with_gradient
-from .modes import Basis
+from .modes import Basis, Joined
 from .stationary import at_lags
 from .toeplitz import grid_lags
 
-# %% ../../nbs/gp/06_posterior.ipynb #3be668bf
+# %% ../../nbs/gp/06_posterior.ipynb #b0230207
 class InModes(GridPosterior):
     """What both solvers in the modes share. Vectors are rows, on the grid or on the box of modes."""
 
     def __init__(
-        self, prior: GridPrior, basis: Basis, data: Statistics, noise: Tensor, trend: Trend
+        self, prior: GridPrior, basis: Basis | Joined, data: Statistics, noise: Tensor, trend: Trend
     ) -> None:
         super().__init__(prior, noise, trend, data.count)
         self.basis, self.data = basis, data
@@ -50,12 +50,12 @@ class InModes(GridPosterior):
             rows[outside] -= seen
         return self.basis.reduce(rows), rest
 
-# %% ../../nbs/gp/06_posterior.ipynb #82cb76fe
+# %% ../../nbs/gp/06_posterior.ipynb #79c1d1cf
 class Direct(InModes):
     """By Cholesky factorisation on the needed modes."""
 
     def __init__(
-        self, prior: GridPrior, basis: Basis, data: Statistics, noise: Tensor, trend: Trend
+        self, prior: GridPrior, basis: Basis | Joined, data: Statistics, noise: Tensor, trend: Trend
     ) -> None:
         super().__init__(prior, basis, data, noise, trend)
         self.modes = basis.needed.nonzero()[:, 0]
@@ -102,9 +102,11 @@ class Direct(InModes):
         freedom = len(self.modes) - self.inverse_factor.square().sum()
         return with_gradient(value, change + (self.count - freedom) * self.noise.log())
 
-# %% ../../nbs/gp/06_posterior.ipynb #7255000a
+# %% ../../nbs/gp/06_posterior.ipynb #eb83d348
 class Iterative(InModes, Windowed):
     """By preconditioned conjugate gradients, with traces from so many `probes`."""
+
+    basis: Basis
 
     def __init__(
         self,
@@ -144,8 +146,8 @@ class Iterative(InModes, Windowed):
         roots = [axis.root() for axis in basis.axes]
         for seeds in self.grid.chunks(torch.arange(self.probes)):
             z = torch.stack([basis.signs(seed) for seed in seeds.tolist()]) * self.P.sqrt()
-            w, _, logarithms = self._solve(z, 1.0)
-            samples.append(logarithms())
+            w, _, run = self._solve(z, 1.0)
+            samples.append(run.logarithms())
             trace = settled(partial(self._form, self.fitted(w), z / self.P), roots) / self.probes
             change = change + 2 * trace - trace.detach() * self.noise.log()
         correction, error = mean_and_error(samples)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'missed', 'Resolution']
 
-# %% ../../nbs/gp/12_resolution.ipynb #c1cea8d6
+# %% ../../nbs/gp/12_resolution.ipynb #85f5aa1a
 import math
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .grid import Grid
-from .stationary import at_lags
+from .stationary import at_lags, separates, summands
 from .toeplitz import grid_lags, multilevel
 
 # %% ../../nbs/gp/12_resolution.ipynb #498cd761
@@ -31,7 +31,7 @@ def missed(kernel: Kernel, spacings: Tensor) -> Tensor:
     cross = values[..., : w.numel()] @ w.flatten()
     return (K[..., 0, 0] + ((w @ K * w).sum((-2, -1)) - 2 * cross) / len(w)).clamp(min=0)
 
-# %% ../../nbs/gp/12_resolution.ipynb #f55152bf
+# %% ../../nbs/gp/12_resolution.ipynb #f2884e46
 MOST_NUMBERS = 2**26  # in the statistics of a chosen grid
 
 
@@ -39,7 +39,7 @@ class Resolution:
     """The grids for a kernel over `extents` (d,), with `crowd` points if all were as dense."""
 
     def __init__(self, kernel: Kernel, noise: float, extents: Tensor, crowd: float) -> None:
-        self.kernel, self.extents, self.dims = kernel, extents, len(extents)
+        self.kernel, self.extents, self.dims, self.crowd = kernel, extents, len(extents), crowd
         self.peak = at_lags(kernel, 0 * extents).item()
         self._cells = (3 * 2 ** (torch.arange(24 * 3).to(extents) / 3)).round()
         each = missed(kernel, torch.diag(extents)[:, None] / self._cells[:, None])
@@ -47,6 +47,9 @@ class Resolution:
         errors = self.peak * 0.5 ** torch.arange(50).to(extents)
         averaged = noise * self._cells_for(errors).prod(1) / crowd + errors
         self.variance = min(self.peak, averaged.min().item())
+        if len(terms := summands(kernel)) > 1:  # terms on separate axes pool far more points
+            apart = sum(Resolution(term, noise, extents, crowd).variance for term in terms)
+            self.variance = min(self.variance, apart)
 
     def _cells_for(self, errors: Tensor) -> Tensor:
         too_coarse = (self._each > errors[:, None, None] / self.dims).sum(2)
@@ -57,11 +60,19 @@ class Resolution:
         error = max(share * self.variance, 1e-14 * self.peak)
         return tuple(int(n) + 1 for n in self._cells_for(self.extents.new_tensor([error]))[0])
 
-    def choose(self, budget: int) -> tuple[int, ...]:
-        """Sizes for a share of 0.1%. Up to 3% will do to stay in `budget`, and any to fit in memory."""
-        share, most = 1e-3, MOST_NUMBERS // (7**self.dims + 2)
-        while math.prod(self.sizes(share)) > (min(budget, most) if share < 0.03 else most):
-            share *= 2
+    def choose(self, fitting: bool) -> tuple[int, ...]:
+        """Sizes for a share of 0.01%, or for a larger one where that would take many nodes."""
+        stages = [(2**13, 0.03)] if fitting else [(2**16, 1e-3), (2**18, 0.03)]
+        # With several nodes between neighbours, what a rough kernel still misses is mostly unknowable.
+        stages += [
+            (max(stages[-1][0], 4**self.dims * self.crowd), 0.25),
+            (MOST_NUMBERS // (7**self.dims + 2), math.inf),
+        ]
+        cheap = all(separates(term, self.dims) for term in summands(self.kernel))
+        share = 1e-4 if cheap and not fitting else 1e-3
+        for nodes, worst in stages:
+            while math.prod(self.sizes(share)) > nodes and 1.5 * share <= worst:
+                share *= 1.5
         return self.sizes(share)
 
     def missed(self, sizes: Sequence[int]) -> float:

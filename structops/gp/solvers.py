@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Limits', 'on_statistics', 'Plan']
 
-# %% ../../nbs/gp/13_solvers.ipynb #368097fc
+# %% ../../nbs/gp/13_solvers.ipynb #66199350
 import math
 from dataclasses import dataclass
 
@@ -17,14 +17,13 @@ from .coarse import TwoLevel, coarse_space
 from .deviations import GridPosterior
 from .grid import Grid, GridPrior, Statistics
 from .kriging import Exact, Posterior, Trend
-from .modes import Basis, modes_of
-from .neighbours import ByNeighbours, Vecchia
+from .modes import Basis, Joined, modes_of
+from .neighbours import ByNeighbours, Vecchia, screens
 from .observations import Observations
 from .posterior import Direct, Iterative
 from .resolution import Resolution
-from .stationary import separates
 
-# %% ../../nbs/gp/13_solvers.ipynb #6ad05631
+# %% ../../nbs/gp/13_solvers.ipynb #d1368be8
 @dataclass(frozen=True)
 class Limits:
     """`GridGP`'s settings. While `fitting`, there are many solves and each must cost less."""
@@ -38,9 +37,8 @@ class Limits:
         return 8 if self.fitting else 64
 
 
-def _modes(prior: GridPrior, precision: float, limits: Limits) -> Basis | None:
+def _modes(prior: GridPrior, precision: float, most_dense: int) -> Basis | Joined | None:
     peak = math.prod(table.max().item() for table in prior.tables)
-    most_dense = min(limits.max_direct, 800) if limits.fitting else limits.max_direct
     return modes_of(prior, 1e-5 / (precision + 1 / peak), most_dense)
 
 
@@ -48,28 +46,32 @@ def on_statistics(
     prior: GridPrior, data: Statistics, noise: Tensor, trend: Trend, limits: Limits
 ) -> GridPosterior:
     """The posterior, by the best solver that needs no points."""
-    basis = _modes(prior, data.mass.max().item() / noise.item(), limits)
-    rest = data, noise, trend, limits.probes, limits.max_iterations
-    if basis is None:
-        return TwoLevel(prior, coarse_space(data), *rest)
-    if basis.needed.sum() <= limits.max_direct:
+    most_dense = min(limits.max_direct, 800) if limits.fitting else limits.max_direct
+    basis = _modes(prior, data.mass.max().item() / noise.item(), most_dense)
+    if basis and basis.needed.sum() <= limits.max_direct:
         return Direct(prior, basis, data, noise, trend)
-    return Iterative(prior, basis, *rest)
+    rest = data, noise, trend, limits.probes, limits.max_iterations
+    if isinstance(basis, Basis):
+        return Iterative(prior, basis, *rest)
+    return TwoLevel(prior, coarse_space(data), *rest)
 
-# %% ../../nbs/gp/13_solvers.ipynb #1c36c3f9
+# %% ../../nbs/gp/13_solvers.ipynb #d21c33f7
 class Plan:
     """A grid and a solver that suit this kernel and noise. `complaint` is a warning, or empty."""
 
     def __init__(self, kernel: Kernel, noise: float, data: Observations, limits: Limits) -> None:
         self.data, self.limits = data, limits
         resolution = Resolution(kernel, noise, data.extents, data.crowd)
-        sizes = data.sizes or resolution.choose(2**13 if limits.fitting else 2**18)
+        sizes = data.sizes or resolution.choose(limits.fitting)
         self.grid = Grid(data.bounds, sizes, data.extents.device)
         self.missed, self.shape = resolution.missed(sizes), resolution.sizes(0.03)
         self.method = self._method(kernel, noise, self.missed / resolution.variance)
-        self.corrected = self.missed < 0.02 * noise  # or the grid would spoil Vecchia's likelihood
-        harmless = 0.02 * resolution.peak if self.method == "exact" else 1e-13 * resolution.peak
-        coarse = self.missed > max(0.1 * resolution.variance, harmless)
+        # Otherwise the grid would spoil Vecchia's likelihood, rather than correct it.
+        self.corrected = self.missed < max(0.02 * noise, 0.01 * resolution.variance)
+        allowed = (0.3 if self.method == "neighbours" else 0.1) * resolution.variance
+        coarse = self.missed > max(
+            allowed, (0.02 if self.method == "exact" else 1e-13) * resolution.peak
+        )
         self.complaint = self._complaint(resolution) if coarse else ""
 
     @torch.no_grad()
@@ -80,19 +82,18 @@ class Plan:
             return "exact"
         if not few and (not data.whole or data.count >= 4 * nodes or nodes <= most):
             return "statistics"
-        basis, precision = None, data.crowd / nodes / noise
-        if separates(kernel, len(data.extents)):
-            basis = _modes(GridPrior(kernel, self.grid), 3 * precision, self.limits)
-        if basis is None:
-            return "exact" if few else "neighbours"
-        modes, freedom = int(basis.needed.sum()), (1 - 1 / (1 + precision * basis.values)).sum()
-        if few:
-            return (
-                "statistics"
-                if modes**2 * nodes < data.count**3 / 4 and 2 * modes < data.count
-                else "exact"
-            )
-        return "statistics" if modes <= most or data.crowd >= 4 * freedom else "neighbours"
+        precision = data.crowd / nodes / noise
+        basis = _modes(GridPrior(kernel, self.grid), 3 * precision, 0)
+        modes = int(basis.needed.sum()) if basis else math.inf
+        if few:  # the grid is fine, and used if it is much cheaper
+            return "statistics" if modes**2 * max(nodes, 4 * modes) < data.count**3 / 4 else "exact"
+        if modes <= most:
+            return "statistics"
+        if isinstance(basis, Basis):
+            sparse = bool(data.crowd < 4 * (1 - 1 / (1 + precision * basis.values)).sum())
+        else:
+            sparse = screens(kernel, noise, data.x, data.extents / data.x.new_tensor(self.shape))
+        return "neighbours" if sparse else "statistics"
 
     def _complaint(self, resolution: Resolution) -> str:
         share, sizes = self.missed / resolution.variance, list(self.grid.sizes)
