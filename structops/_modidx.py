@@ -487,6 +487,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                        'structops/gp/hyperparameters.py'),
                                               'structops.gp.hyperparameters.Hyperparameters.at': ( 'gp/hyperparameters.html#hyperparameters.at',
                                                                                                    'structops/gp/hyperparameters.py'),
+                                              'structops.gp.hyperparameters.Hyperparameters.is_stale': ( 'gp/hyperparameters.html#hyperparameters.is_stale',
+                                                                                                         'structops/gp/hyperparameters.py'),
                                               'structops.gp.hyperparameters.Hyperparameters.of_kind': ( 'gp/hyperparameters.html#hyperparameters.of_kind',
                                                                                                         'structops/gp/hyperparameters.py'),
                                               'structops.gp.hyperparameters.Hyperparameters.start': ( 'gp/hyperparameters.html#hyperparameters.start',

@@ -173,7 +173,7 @@ def _share(
             return height / own * _share(factor, variance * own / height, free, found)
     return height
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #370cdaef
+# %% ../../nbs/gp/15_hyperparameters.ipynb #089da548
 class Hyperparameters:
     """The free parameters of a kernel, and then the noise, as one vector of coordinates."""
 
@@ -201,6 +201,14 @@ class Hyperparameters:
     def of_kind(self, *kinds: str) -> Tensor:
         """Which coordinates are of these kinds."""
         return self._join([torch.full([s.raw.numel()], s.kind in kinds) for s in self.slots]) > 0
+
+    def is_stale(self, slot: Slot) -> bool:
+        """Whether a length or a period is so far from the data's that it may be in other units."""
+        if slot.kind not in ("length", "period"):
+            return False
+        value = slot.value(slot.raw.detach().double())
+        shortest, longest = self.scales.length(slot, 1), self.scales.length(slot, 0)
+        return bool(((value < shortest / 100) | (value > 100 * longest)).all())
 
     def _bounds(self) -> tuple[Tensor, Tensor]:
         lows, highs = [], []

@@ -58,7 +58,7 @@ def look_at(space: Hyperparameters, likelihood: Likelihood, point: Tensor) -> Lo
         raise ValueError(f"the log likelihood and its gradient must be finite, got {value.item()}")
     return Look(point, value.item(), gradient, error)
 
-# %% ../../nbs/gp/14_learning.ipynb #16a7f79d
+# %% ../../nbs/gp/14_learning.ipynb #52e49e60
 def information(space: Hyperparameters, point: Tensor, count: int) -> Tensor:
     """The Fisher information of `count` points that lie as the pilot's do."""
     x = space.scales.x
@@ -81,7 +81,10 @@ def information(space: Hyperparameters, point: Tensor, count: int) -> Tensor:
         ]
     )
     fisher = (slopes.flatten(1) @ slopes.mT.flatten(1).T).cpu().nan_to_num(0, 0, 0) / 2
-    return fisher + space.of_kind("noise").diag() * (count - len(x)) / 2
+    noise = space.at(point)[1] / scale
+    unexplained = (1 / inverse.diagonal().quantile(0.9) - noise * len(x) / count).clamp(min=0)
+    share = (noise / (noise + unexplained)).nan_to_num(1).item()
+    return fisher + space.of_kind("noise").diag() * (count - len(x)) * share**2 / 2
 
 # %% ../../nbs/gp/14_learning.ipynb #4311895e
 @dataclass
@@ -158,7 +161,7 @@ def leg(ascent: Ascent, look: Callable[[Tensor], Look], finished: Callable[[], b
         minimize(loss, 0 * box.numpy(), jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     return gain
 
-# %% ../../nbs/gp/14_learning.ipynb #cde8fdf4
+# %% ../../nbs/gp/14_learning.ipynb #694366cf
 @contextmanager
 def _detached() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
@@ -192,6 +195,7 @@ class Search:
         self._best: Look | None = None
         self._maxima: list[Ascent] = []
         self._last: Ascent | None = None
+        self._faint = False
         self._bar = Progress(console=Console(stderr=True), disable=not progress)
         self._task = self._bar.add_task("Fitting", total=None)
 
@@ -275,6 +279,12 @@ class Search:
             raise failure
         self._maxima.sort(key=lambda ascent: -round(ascent.top.value, 1))
         self._best = max((ascent.top for ascent in self._maxima), key=lambda top: top.value)
+        if self._count > self._size:
+            with suppress(ValueError):
+                silence = look_at(
+                    self._space, likelihood, self._space.start(0.5, 0, 1e-9, 1, False)
+                )
+                self._faint = self._best.value < silence.value + 8
 
     @_detached()
     def climb(self, likelihood: Likelihood) -> None:
@@ -292,7 +302,7 @@ class Search:
             self._best = None
             louder = [point + n * space.of_kind("noise") for n in (3, 7, 14)]
             start = self._best = highest(space, likelihood, [p.minimum(space.high) for p in louder])
-        if first and (lifted := revivals(space, point)):
+        if first and (lifted := revivals(space, point, self._faint)):
             with suppress(ValueError):
                 other = highest(space, likelihood, lifted)
                 if other.value > start.value - 30:
@@ -303,7 +313,7 @@ class Search:
             likelihood, start, self._count, 1e-4 if more else 1e-9, None, known
         )
 
-# %% ../../nbs/gp/14_learning.ipynb #e807cc1c
+# %% ../../nbs/gp/14_learning.ipynb #ae583b8c
 def highest(space: Hyperparameters, likelihood: Likelihood, points: list[Tensor]) -> Look:
     """The best of the points. Raises ValueError only if none can be evaluated."""
     looks, failures = [], []
@@ -320,10 +330,10 @@ def highest(space: Hyperparameters, likelihood: Likelihood, points: list[Tensor]
 def ladders(space: Hyperparameters) -> Iterator[list[Tensor]]:
     """Lists of starts, of which the best is worth a climb."""
     slots = [slot for slot in space.slots if slot.kind not in ("noise", "unknown")]
-    unset = [slot for slot in slots if not slot.given]
+    unset = [slot for slot in slots if not slot.given or space.is_stale(slot)]
     scales = sum(slot.kind not in ("variance", "shape") for slot in unset)
     levels = (0.15, 0.4, 0.65, 0.9)
-    if len(unset) < len(slots) or any(s.given and s.kind == "noise" for s in space.slots):
+    if any(slot.given and slot.kind != "unknown" for slot in space.slots):
         noises = (0.1, 0.003) if unset else (0.5, 0.1, 0.01, 0.001)
         yield [space.start(level, 0, 1, noise, True) for level in levels for noise in noises]
     if space.has_priors:
@@ -344,14 +354,15 @@ def rivals(maxima: list[Ascent]) -> list[Tensor]:
     return [look.point for look in kept[:3]]
 
 
-def revivals(space: Hyperparameters, point: Tensor) -> list[Tensor]:
-    """Copies of `point` in which all that the pilot leaves open is a faint signal at some scale."""
+def revivals(space: Hyperparameters, point: Tensor, faint: bool) -> list[Tensor]:
+    """Copies of `point` where what the pilot leaves open (all, if `faint`) is a weak signal."""
     curvature = information(space, point, len(space.scales.x))
     curvature = curvature + 0.01 * torch.eye(len(point), device="cpu")
-    noise = min(space.at(point)[1].item() / space.scales.spread, 1)
-    vague = (torch.linalg.pinv(curvature, hermitian=True).diagonal() > 4) | (noise > 0.8)
+    vague = (torch.linalg.pinv(curvature, hermitian=True).diagonal() > 4) | faint
     vague &= space.of_kind("length", "bandwidth", "variance", "noise")
-    noises = (0.95, 0.01) if (vague & space.of_kind("noise")).any() and noise <= 0.8 else (noise,)
+    noises = [min(space.at(point)[1].item() / space.scales.spread, 1)]
+    if (vague & space.of_kind("noise")).any():
+        noises = [0.97] if faint else [0.97, 0.01]
     starts = [
         space.start(level, 0, 0.03 * share, share, False)
         for share in noises
