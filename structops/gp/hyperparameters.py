@@ -120,7 +120,7 @@ class Slot:
         margin = 1e-6 * (high - low).clamp(max=1)
         return torch.stack([low + margin, high - margin])
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #40e429b5
+# %% ../../nbs/gp/15_hyperparameters.ipynb #f27aa51b
 def _slots(module: nn.Module, axes: tuple[int, ...], picked: bool = False) -> Iterator[Slot]:
     columns = getattr(module, "active_dims", None)
     if columns is not None and not picked:
@@ -131,20 +131,35 @@ def _slots(module: nn.Module, axes: tuple[int, ...], picked: bool = False) -> It
         if kind == "length" and isinstance(module, kernels.PeriodicKernel):
             kind = "shape"
         if constraint is not None:
-            constraint = _copy(constraint, {}).to(raw.device)
+            constraint = _copy(constraint).to(raw.device)
         if raw.requires_grad:
             yield Slot(raw, constraint, kind, axes, module, kind == "unknown" or bool(raw.any()))
     for child in module.children():
         yield from _slots(child, axes, picked=isinstance(module, kernels.ScaleKernel))
 
 
-def _copy(module: Kernel, substitutes: dict[int, Tensor]) -> Kernel:
-    """A copy in float64 that is detached from the module, with substitutes for some tensors."""
-    memo = {
+def _copy(module: Kernel) -> Kernel:
+    """A copy in float64 that shares nothing with the module."""
+    return copy.deepcopy(module, _doubles(module))
+
+
+def _doubles(module: nn.Module) -> dict[int, Tensor]:
+    return {
         id(t): t.detach().to(torch.float64 if t.is_floating_point() else t.dtype, copy=True)
         for t in (*module.parameters(), *module.buffers())
     }
-    return copy.deepcopy(module, memo | substitutes)
+
+
+def _unchanging(kernel: Kernel) -> dict[int, object]:
+    """A memo for `deepcopy` that spares it most of its work: constraints, and tables of hooks."""
+    memo: dict[int, object] = dict(_doubles(kernel))
+    for module in kernel.modules():
+        if isinstance(module, Interval):
+            memo[id(module)] = _copy(module)
+        memo |= {
+            id(v): v.copy() for name, v in vars(module).items() if name.endswith("_hooks") and not v
+        }
+    return memo
 
 # %% ../../nbs/gp/15_hyperparameters.ipynb #d03c91e7
 def _share(
@@ -173,7 +188,7 @@ def _share(
             return height / own * _share(factor, variance * own / height, free, found)
     return height
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #089da548
+# %% ../../nbs/gp/15_hyperparameters.ipynb #cd9f5b6b
 class Hyperparameters:
     """The free parameters of a kernel, and then the noise, as one vector of coordinates."""
 
@@ -186,6 +201,7 @@ class Hyperparameters:
         self.given = self._join(
             [s.coordinate(s.value(s.raw.detach().double())) for s in self.slots]
         )
+        self._memo = _unchanging(kernel)
         self.has_priors = any(True for _ in kernel.named_priors())
         self.low, self.high = self._bounds()
 
@@ -257,7 +273,9 @@ class Hyperparameters:
         """A twin of the kernel in float64, and the noise. Both are differentiable in `point`."""
         raws = {id(slot.raw): slot.raw_at(part) for slot, part in self._split(point)}
         raw = raws.get(id(self.raw_noise), self.raw_noise.detach().clone())
-        return _copy(self.kernel, raws), torch.logaddexp(raw, torch.zeros_like(raw))
+        return copy.deepcopy(self.kernel, self._memo | raws), torch.logaddexp(
+            raw, torch.zeros_like(raw)
+        )
 
     def write(self, point: Tensor) -> None:
         """Sets the real parameters. The kernel becomes float64 if its dtype would lose a value."""
