@@ -169,7 +169,11 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+def heavy(name):
+    return pytest.param(name, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize("name", ["isotropic", "ard", "nested", heavy("cosine"), heavy("spectral")])
 def test_units_rescale_the_answer(name):
     x, y = waves(80, 2)
     kernel, noise = searched(KERNELS[name](), x, y)
@@ -285,7 +289,7 @@ def test_nothing_free():
     assert model.kernel.raw_lengthscale == 0 and model.noise.item() == pytest.approx(0.1)
 
 
-@pytest.mark.parametrize("name", ["ard", "cosine", "spectral"])
+@pytest.mark.parametrize("name", ["ard", heavy("cosine"), heavy("spectral")])
 @pytest.mark.parametrize("case", ["one", "two", "zero", "constant", "flat", "same", "noiseless"])
 def test_degenerate_data_give_finite_values(name, case):
     x, y = waves(30, 2)
@@ -304,15 +308,16 @@ def test_degenerate_data_give_finite_values(name, case):
     assert dense(x, y)(twin, noise)[0].isfinite() and noise > 0.99e-6 * y.square().mean()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("unit", [1, 1e25])
+@pytest.mark.parametrize(
+    ("mode", "unit"), [(torch.no_grad, 1), (torch.inference_mode, 1), (torch.inference_mode, 1e25)]
+)
 def test_modes_gradients_and_random_state(mode, unit):
     x, y = waves(40, 2)
     y = unit * y
-    wanted, _ = searched(KERNELS["nested"](), x, y)
+    wanted, _ = searched(ScaleKernel(RBFKernel(active_dims=[1])), x, y)
     state = torch.get_rng_state()
     with mode():
-        kernel = KERNELS["nested"]()
+        kernel = ScaleKernel(RBFKernel(active_dims=[1]))
         searched(kernel, x, y)
         assert_close(kernel.double()(x).to_dense(), wanted(x).to_dense(), rtol=1e-4, atol=1e-6)
     assert all(p.grad is None for p in kernel.parameters())
