@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Modes', 'LONGEST_DENSE', 'mirrored_eigh', 'EigenModes', 'WaveModes', 'Basis', 'Joined', 'modes_of']
 
-# %% ../../nbs/gp/05_modes.ipynb #e6715f87
+# %% ../../nbs/gp/05_modes.ipynb #63c15a1d
 import math
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .grid import GridPrior, along, flushed, seeded_normal
-from .stationary import along_axes, separates, summands
+from .stationary import along_axes, summands, terms_separate
 from .toeplitz import multilevel
 
 # %% ../../nbs/gp/05_modes.ipynb #58e55abd
@@ -139,7 +139,7 @@ def _beyond(values: Tensor, negligible: float) -> Tensor:
     dropped = int((ascending.clamp(min=0).cumsum(0) < negligible).sum())
     return values >= ascending[min(dropped, len(values) - 1)]
 
-# %% ../../nbs/gp/05_modes.ipynb #29aa05d7
+# %% ../../nbs/gp/05_modes.ipynb #03508a37
 class Joined:
     """As `Basis`, for the sum of the `parts`' processes."""
 
@@ -166,9 +166,9 @@ def modes_of(prior: GridPrior, negligible: float, most_dense: int) -> Basis | Jo
         return _separable(prior, negligible)
     if len(prior.grid) <= most_dense:
         return Basis([EigenModes(multilevel(prior.tables[0], prior.dims))], negligible)
-    terms = summands(prior.kernel)
-    if not all(separates(term, prior.dims) for term in terms):
+    if not terms_separate(prior.kernel, prior.dims):
         return None
+    terms = summands(prior.kernel)
     parts = [
         basis for term in terms if (basis := _separable(GridPrior(term, prior.grid), negligible))
     ]

@@ -137,7 +137,7 @@ class Vecchia(Posterior):
         numbers = torch.arange(self.count, device=self.gram.device)[:, None]
         return -2 * (self.U[1] * (self.U[0] == numbers)).sum(1).log().sum()
 
-# %% ../../nbs/gp/10_neighbours.ipynb #556ff342
+# %% ../../nbs/gp/10_neighbours.ipynb #bc96ddc1
 class ByNeighbours(Simulated):
     """By conjugate gradients on the points, with traces from so many `probes`."""
 
@@ -207,11 +207,24 @@ class ByNeighbours(Simulated):
         self.error = error / 2
         return self.approximation.log_det() + with_gradient(correction, change / self.probes)
 
+    def _kriged(self, near: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The variances (sets, n) at `x` given each set of `near` points, and their weights."""
+        given = self.points.x[near]
+        factor = cholesky(covariances(self.kernel, given, self.own_noise), self.own_noise)
+        cross = at_lags(self.kernel, given[:, :, None] - x[:, None])
+        gains = torch.linalg.solve_triangular(factor, cross, upper=False)
+        weights = torch.linalg.solve_triangular(factor.mT, gains, upper=True).mT
+        return self.peak - gains.square().sum(1), weights
+
     def solved_variances(self, x: Tensor) -> Tensor:
-        cross, before = self.prior.cross(x, self.grid.outside(x))
-        k = self._whitened(self._at_points(cross))
-        found, residual, _ = self._solve(k, 1e-3, offset=-before)
-        return before - ((k + residual) * found).sum(1)
+        near = self.points.around(x, GIVEN)
+        variances, weights = (part[:, 0] for part in self._kriged(near, x[:, None]))
+        spread = x.new_zeros(len(x), self.count).scatter(1, near, weights)
+        # The local error's covariance with the other points gives the gap.
+        cross = self.prior.cross(x, self.grid.outside(x))[0]
+        k = self._whitened((self._at_points(cross) - self._covariance(spread)).scatter(1, near, 0))
+        found, residual, _ = self._solve(k, 1e-3, offset=-variances)
+        return variances - ((k + residual) * found).sum(1)
 
     def simulated(self, x: Tensor) -> Tensor:
         if self._alphas is None:
@@ -243,13 +256,6 @@ class ByNeighbours(Simulated):
         step = max(1, 2**21 // count**2)
         for group, anchor in zip(rows.split(step), anchors[column == 0].split(step), strict=True):
             near = points.around(points.x[anchor], count)
-            factor = cholesky(
-                covariances(self.kernel, points.x[near], self.own_noise), self.own_noise
-            )
-            cross = at_lags(self.kernel, points.x[near][:, :, None] - x[group][:, None])
-            gains = torch.linalg.solve_triangular(factor, cross, upper=False)
-            predictions = (
-                torch.linalg.solve_triangular(factor.mT, gains, upper=True).mT @ self._targets[near]
-            )
+            variances, weights = self._kriged(near, x[group])
             real = group >= 0
-            yield group[real], (self.peak - gains.square().sum(1))[real], predictions[real]
+            yield group[real], variances[real], (weights @ self._targets[near])[real]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'missed', 'Resolution']
 
-# %% ../../nbs/gp/12_resolution.ipynb #85f5aa1a
+# %% ../../nbs/gp/12_resolution.ipynb #11099f20
 import math
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .grid import Grid
-from .stationary import at_lags, separates, summands
+from .stationary import at_lags, summands, terms_separate
 from .toeplitz import grid_lags, multilevel
 
 # %% ../../nbs/gp/12_resolution.ipynb #498cd761
@@ -31,7 +31,7 @@ def missed(kernel: Kernel, spacings: Tensor) -> Tensor:
     cross = values[..., : w.numel()] @ w.flatten()
     return (K[..., 0, 0] + ((w @ K * w).sum((-2, -1)) - 2 * cross) / len(w)).clamp(min=0)
 
-# %% ../../nbs/gp/12_resolution.ipynb #f2884e46
+# %% ../../nbs/gp/12_resolution.ipynb #c22f56ca
 MOST_NUMBERS = 2**26  # in the statistics of a chosen grid
 
 
@@ -45,7 +45,10 @@ class Resolution:
         each = missed(kernel, torch.diag(extents)[:, None] / self._cells[:, None])
         self._each = each.flip(1).cummax(1).values.flip(1)  # a period can hide from one grid
         errors = self.peak * 0.5 ** torch.arange(50).to(extents)
-        averaged = noise * self._cells_for(errors).prod(1) / crowd + errors
+        each_cell = crowd / self._cells_for(errors).prod(1)
+        averaged = (noise / each_cell + errors).where(
+            each_cell >= each_cell[0].clamp(max=1), math.inf
+        )
         self.variance = min(self.peak, averaged.min().item())
         if len(terms := summands(kernel)) > 1:  # terms on separate axes pool far more points
             apart = sum(Resolution(term, noise, extents, crowd).variance for term in terms)
@@ -68,7 +71,7 @@ class Resolution:
             (max(stages[-1][0], 4**self.dims * self.crowd), 0.25),
             (MOST_NUMBERS // (7**self.dims + 2), math.inf),
         ]
-        cheap = all(separates(term, self.dims) for term in summands(self.kernel))
+        cheap = terms_separate(self.kernel, self.dims)
         share = 1e-4 if cheap and not fitting else 1e-3
         for nodes, worst in stages:
             while math.prod(self.sizes(share)) > nodes and 1.5 * share <= worst:

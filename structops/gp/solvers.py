@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Limits', 'on_statistics', 'Plan']
 
-# %% ../../nbs/gp/13_solvers.ipynb #66199350
+# %% ../../nbs/gp/13_solvers.ipynb #be4c251f
 import math
 from dataclasses import dataclass
 
@@ -22,6 +22,7 @@ from .neighbours import ByNeighbours, Vecchia, screens
 from .observations import Observations
 from .posterior import Direct, Iterative
 from .resolution import Resolution
+from .stationary import terms_separate
 
 # %% ../../nbs/gp/13_solvers.ipynb #d1368be8
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def on_statistics(
         return Iterative(prior, basis, *rest)
     return TwoLevel(prior, coarse_space(data), *rest)
 
-# %% ../../nbs/gp/13_solvers.ipynb #d21c33f7
+# %% ../../nbs/gp/13_solvers.ipynb #867151fc
 class Plan:
     """A grid and a solver that suit this kernel and noise. `complaint` is a warning, or empty."""
 
@@ -83,7 +84,8 @@ class Plan:
         if not few and (not data.whole or data.count >= 4 * nodes or nodes <= most):
             return "statistics"
         precision = data.crowd / nodes / noise
-        basis = _modes(GridPrior(kernel, self.grid), 3 * precision, 0)
+        cheap = terms_separate(kernel, len(data.extents))
+        basis = _modes(GridPrior(kernel, self.grid), 3 * precision, 0) if cheap else None
         modes = int(basis.needed.sum()) if basis else math.inf
         if few:  # the grid is fine, and used if it is much cheaper
             return "statistics" if modes**2 * max(nodes, 4 * modes) < data.count**3 / 4 else "exact"
