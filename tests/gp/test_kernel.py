@@ -1,4 +1,4 @@
-"""The grid kernel, against the product kernel formed densely and against exact predictions."""
+"""The grid kernel, against its base kernel and against exact predictions."""
 
 import copy
 
@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from structops.tools.gp_cases import exact_gp
 
 gpytorch = pytest.importorskip("gpytorch")
+from gpytorch import kernels  # noqa: E402
 from gpytorch.kernels import LinearKernel, MaternKernel, RBFKernel, ScaleKernel  # noqa: E402
 
 from structops.gp import GridInterpolationKernel  # noqa: E402
@@ -52,11 +53,45 @@ def test_entries_and_their_gradients(lengthscales, size, bounds):
     assert_agree(*(torch.autograd.grad(K.square().sum(), leaves) for K in (found, expected)), 0.02)
 
 
-def test_a_matern_becomes_its_product_along_the_axes():
-    base, x = MaternKernel(2.5).initialize(lengthscale=0.4), torch.rand(30, 2)
-    found = GridInterpolationKernel(base, 80, grid_bounds=SQUARE)(x).to_dense()
-    assert_close(found, base(x[:, :1]).to_dense() * base(x[:, 1:]).to_dense(), rtol=0, atol=1e-3)
-    assert (found - base(x).to_dense()).abs().max() > 0.01
+def matern(lengthscale=0.6, **options):
+    return MaternKernel(2.5, **options).initialize(lengthscale=lengthscale)
+
+
+class Slanted(MaternKernel):
+    def forward(self, x1, x2, **params):
+        shear = x1.new_tensor([[1, 0.8], [0, 1]])
+        return super().forward(x1 @ shear, x2 @ shear, **params)
+
+
+STATIONARY = {
+    "Matérn": (2, matern),
+    "in 3-D, with ARD": (3, lambda: matern(torch.tensor([0.9, 1.5, 1.1]), ard_num_dims=3)),
+    "a sum along the axes": (2, lambda: matern(active_dims=[0]) + matern(active_dims=[1])),
+    "a product along the axes": (2, lambda: matern(active_dims=[0]) * matern(active_dims=[1])),
+    "a product": (2, lambda: ScaleKernel(matern()) * kernels.RQKernel()),
+    "one axis": (2, lambda: ScaleKernel(matern(active_dims=[1]))),
+    "with a constant": (2, lambda: kernels.ConstantKernel() + matern()),
+    "a batch": (2, lambda: matern(0.6 + torch.rand(3, 1, 1), batch_shape=torch.Size([3]))),
+    "slanted": (2, lambda: Slanted(2.5).initialize(lengthscale=0.8)),
+}
+
+
+@pytest.mark.parametrize("far", [False, True])
+@pytest.mark.parametrize("name", STATIONARY)
+def test_any_stationary_kernel_is_itself(name, far):
+    d, base = STATIONARY[name][0], STATIONARY[name][1]().double()
+    kernel = GridInterpolationKernel(base, [40, 34] if d == 2 else 20, d).double()
+    x1, x2 = (torch.rand(count, d, dtype=torch.float64) for count in (14, 11))
+    kernel(x2).evaluate_kernel()
+    if far:
+        x1[:4] += torch.tensor([[300.0], [300], [-2], [0.5]])
+        x1[4, 0], x2[0] = 40, x2[0] + 300
+    leaves = [x1.requires_grad_(), x2.requires_grad_(), *base.parameters()]
+    found, expected = kernel.eval()(x1, x2).to_dense(), base(x1, x2).to_dense()
+    assert_close(found, expected, rtol=0, atol=1e-3)
+    assert_agree(*(torch.autograd.grad(K.square().sum(), leaves) for K in (found, expected)), 0.02)
+    assert_close(kernel(x1[5:], x2[1:]).to_dense(), found[..., 5:, 1:])
+    assert_close(kernel(x1, diag=True), kernel(x1).to_dense().diagonal(dim1=-1, dim2=-2))
 
 
 def test_batches_and_active_dims():
@@ -72,11 +107,12 @@ def test_the_last_dimension_as_a_batch():
     assert_close(found, base(x.T[..., None]).to_dense(), rtol=0, atol=1e-3)
 
 
-def models(count, d, bounds=None):
+def models(count, d, base=None):
     x = torch.rand(count, d, dtype=torch.float64)
     y = (5 * x).sin().sum(1) + 0.2 * torch.randn_like(x[:, 0])
-    inner = GridInterpolationKernel(rbf(*[0.3] * d), 50, d, bounds)
-    return [exact_gp(ScaleKernel(k), x, y, noise=0.04) for k in (inner, rbf(*[0.3] * d))]
+    base = base or rbf(*[0.3] * d)
+    inner = GridInterpolationKernel(copy.deepcopy(base), 50, d)
+    return [exact_gp(ScaleKernel(k), x, y, noise=0.04) for k in (inner, base)]
 
 
 @pytest.mark.parametrize("d", [1, 2])
@@ -92,9 +128,10 @@ def test_predictions_near_and_far_are_exact_ones_whatever_their_company(d):
         assert_close([alone.mean[0], alone.stddev[0]], [together.mean[i], together.stddev[i]])
 
 
-def test_a_training_step_with_the_preconditioner_follows_the_exact_one():
+@pytest.mark.parametrize("base", [None, matern], ids=["RBF", "Matérn"])
+def test_a_training_step_with_the_preconditioner_follows_the_exact_one(base):
     results = []
-    for model, direct in zip(models(1000, 2), (0, 1000), strict=True):
+    for model, direct in zip(models(1000, 2, base and base()), (0, 1000), strict=True):
         objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
         with (
             gpytorch.settings.max_cholesky_size(direct),
@@ -120,7 +157,8 @@ def test_variances_are_never_negative(fast):
     test = torch.rand(9, 1)
     prior, cross = 0.99 * kernel(test).to_dense(), kernel(test, x).evaluate_kernel()
     with torch.no_grad(), gpytorch.settings.fast_pred_var(fast):
-        assert (model.prediction_strategy.exact_predictive_covar(prior, cross).diagonal() > 0).all()
+        _, covariance = model.prediction_strategy.exact_prediction(test[:, 0], prior, cross)
+    assert (covariance.diagonal() > 0).all()
 
 
 def test_checkpoints_fantasies_and_new_data():
@@ -157,6 +195,7 @@ def test_a_stock_checkpoint_loads():
         ({"grid_bounds": (0, 1)}, "grid_bounds must be"),
         ({"grid_bounds": None}, "num_dims must be given"),
         ({"num_dims": 3}, "num_dims must be the number"),
+        ({"base_kernel": rbf(1.0, 1, 1)}, "base_kernel must have ard_num_dims=2"),
         ({"base_kernel": LinearKernel()}, "base_kernel must be stationary"),
     ],
 )

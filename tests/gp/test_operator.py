@@ -14,6 +14,8 @@ from linear_operator import operators
 from linear_operator.test import linear_operator_test_case as suite
 
 from structops.gp import InterpolatedLinearOperator
+from structops.gp.operator import MultilevelToeplitz
+from structops.gp.toeplitz import grid_lags, multilevel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -53,6 +55,22 @@ class TestSuiteInABatch(TestSuite):
 
 
 class TestSuiteInTwoBatches(TestSuite):
+    batch, skip_slq_tests, should_test_sample = (2, 3), True, False
+
+
+class TestToeplitz(suite.LinearOperatorTestCase, unittest.TestCase):
+    seed, batch, should_test_sample = 0, (), True
+
+    def create_linear_op(self):
+        lags = grid_lags([2, 3], torch.ones(2)) @ torch.tensor([[1, 0.5], [0, 1]])
+        table = (-lags.norm(dim=-1) * (1 + torch.rand(*self.batch, 1, 1))).exp()
+        return MultilevelToeplitz(table.requires_grad_(), 2)
+
+    def evaluate_linear_op(self, linear_op):
+        return multilevel(linear_op.table, 2)
+
+
+class TestToeplitzInTwoBatches(TestToeplitz):
     batch, skip_slq_tests, should_test_sample = (2, 3), True, False
 
 
