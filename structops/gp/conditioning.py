@@ -81,7 +81,7 @@ class ByPoints(GridPosterior):
                 total[part] -= self.grid.interpolate(root, x[part]).square().sum(1)
         return total
 
-# %% ../../nbs/gp/20_conditioning.ipynb #31543c31
+# %% ../../nbs/gp/20_conditioning.ipynb #3b2d0012
 class _Kriged(torch.autograd.Function):
     """`model.kriged(c)`, differentiable in c."""
 
@@ -102,7 +102,14 @@ class _Variances(torch.autograd.Function):
     def forward(ctx: Any, model: "OnGrid", x: Tensor) -> Tensor:
         ctx.model = model
         ctx.save_for_backward(x)
-        return model.solver.simple_variances(x)
+        solver, outside = model.solver, model.grid.outside(x)
+        if not (isinstance(solver, Windowed) and outside.any()):
+            return solver.simple_variances(x)
+        # Simulations are less accurate beyond the grid, so there each point is solved for.
+        found = x.new_empty(len(x))
+        found[outside] = torch.cat([*map(solver.solved_variances, model.grid.chunks(x[outside]))])
+        found[~outside] = solver.simple_variances(x[~outside])
+        return found
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor]:
@@ -117,10 +124,14 @@ class _Variances(torch.autograd.Function):
         return None, g[:, None] * torch.cat(slopes)
 
 
+def _white(rows: int, columns: int, like: Tensor) -> Tensor:
+    return torch.randn(rows, columns, dtype=torch.float32, device=like.device).to(like)
+
+
 _kriged: Callable[..., tuple[Tensor, Tensor]] = _Kriged.apply
 _variances: Callable[..., Tensor] = _Variances.apply
 
-# %% ../../nbs/gp/20_conditioning.ipynb #e168e311
+# %% ../../nbs/gp/20_conditioning.ipynb #7349d2c1
 class Solved:
     """The cheapest solver for targets `y` at points `x` on the grid, with precisions `D`."""
 
@@ -145,7 +156,7 @@ class Solved:
     def kriged(self, c: Tensor, noisy: bool = False) -> tuple[Tensor, Tensor]:
         """a and K a for the data W c, a row for each. If `noisy`, noise is drawn and added."""
         solver = self.solver
-        noise = torch.randn(len(c) * noisy, len(self.D), dtype=c.dtype, device=c.device)
+        noise = _white(len(c) * noisy, len(self.D), c)
         if isinstance(solver, ByPoints):
             z = solver.white(c)
             if noisy:
@@ -165,17 +176,15 @@ class Solved:
         a, on_grid, _ = solver.solve(b / unit, 1e-4)
         return a * unit, on_grid * unit
 
-    def draws(self, count: int) -> Tensor:
-        """Rows of u less its mean, from the posterior. It needs the `basis`."""
-        solver, like = self.solver, self.D
-        if isinstance(solver, Direct):
-            white = like.new_empty(count, len(solver.modes)).normal_()
-            return solver.basis.expand(solver.boxed(white @ solver.inverse_factor))
-        assert self.basis is not None
-        u = self.basis.expand(like.new_empty(count, len(self.basis.values)).normal_())
-        return u - self.kriged(u, noisy=True)[1]
+    @cached_property
+    def root(self) -> Tensor | None:
+        """A root (m, modes) of the nodes' posterior covariance, if there is one that is small."""
+        solver = self.solver
+        if not isinstance(solver, Direct) or len(solver.modes) * len(self.grid) > 2**23:
+            return None
+        return solver.basis.expand(solver.boxed(solver.inverse_factor)).T.contiguous()
 
-# %% ../../nbs/gp/20_conditioning.ipynb #038870ca
+# %% ../../nbs/gp/20_conditioning.ipynb #e93e4a71
 class OnGrid(Solved):
     """One model's posterior, at points (..., n, d). Every result is (..., n, some)."""
 
@@ -186,7 +195,22 @@ class OnGrid(Solved):
         return self.solver.krige(x.flatten(0, -2)).view(*x.shape[:-1], 1)
 
     def variances(self, x: Tensor) -> Tensor:
-        return _variances(self, x.flatten(0, -2)).view(*x.shape[:-1], 1)
+        if self.root is None or self.outside(x).any():
+            return _variances(self, x.flatten(0, -2)).view(*x.shape[:-1], 1)
+        roots = (interp_matmul(*self.grid.weights(p), self.root) for p in x.split(1024, -2))
+        return torch.cat([root.square().sum(-1, keepdim=True) for root in roots], -2)
+
+    def draws(self, x: Tensor, count: int) -> Tensor:
+        """Samples less their mean, at points on the grid. It needs the `basis`."""
+        solver, basis, W = self.solver, self.basis, self.grid.weights(x)
+        assert basis is not None
+        if not isinstance(solver, Direct):
+            u = basis.expand(_white(count, len(basis.values), x))
+            return interp_matmul(*W, (u - self.kriged(u, noisy=True)[1]).T)
+        white = _white(count, len(solver.modes), x)
+        if self.root is not None and 4 * count > len(solver.modes):
+            return (white @ interp_matmul(*W, self.root).mT).mT
+        return interp_matmul(*W, basis.expand(solver.boxed(white @ solver.inverse_factor)).T)
 
     def columns(self, x: Tensor) -> Tensor:
         """c − K a and w − a for each point, side by side."""
@@ -254,7 +278,12 @@ class Models:
             results = [torch.cat(results[i : i + n], -3 - a) for i in range(0, len(results), n)]
         return results[0]
 
-# %% ../../nbs/gp/20_conditioning.ipynb #681b6eba
+# %% ../../nbs/gp/20_conditioning.ipynb #54b2487a
+def _joined(old: Tensor, new: Tensor) -> Tensor:
+    batch = torch.broadcast_shapes(old.shape[:-2], new.shape[:-2])
+    return torch.cat([t.expand(*batch, -1, -1) for t in (old, new)], -2)
+
+
 class Added(NamedTuple):
     """The points F, their columns, their targets and their precisions. Each is (..., F, some)."""
 
@@ -264,11 +293,7 @@ class Added(NamedTuple):
     D: Tensor
 
     def then(self, more: "Added") -> "Added":
-        def joined(old: Tensor, new: Tensor) -> Tensor:
-            batch = torch.broadcast_shapes(old.shape[:-2], new.shape[:-2])
-            return torch.cat([t.expand(*batch, -1, -1) for t in (old, new)], -2)
-
-        return Added(*map(joined, self, more))
+        return Added(*map(_joined, self, more))
 
     def whitening(self, models: Models) -> Tensor:
         """R, for which Rᵀ R = (C_FF + D⁻¹)⁻¹."""
@@ -282,7 +307,7 @@ class Added(NamedTuple):
         """C_xF."""
         return models.each(OnGrid.covariance, x, self.x, self.columns)
 
-# %% ../../nbs/gp/20_conditioning.ipynb #8c93d954
+# %% ../../nbs/gp/20_conditioning.ipynb #a240808c
 class Process:
     """The `models`' posterior, also given the `added` points, if there are any."""
 
@@ -323,10 +348,9 @@ class Process:
         beyond = members[0].outside(x).any() or (added and members[0].outside(added.x).any())
         if beyond or batch != models.shape or not all(member.basis for member in members):
             return None
-        u = torch.stack([member.draws(count).T for member in members]).view(*batch, -1, count)
-        draws = interp_matmul(*models.grid.weights(x), u)
+        draw = partial(models.each, partial(OnGrid.draws, count=count))
         if not added:
-            return draws
-        f = interp_matmul(*models.grid.weights(added.x), u)
+            return draw(x)
+        draws, f = draw(_joined(x, added.x)).split([x.shape[-2], added.x.shape[-2]], -2)
         noise = added.D.rsqrt().nan_to_num(posinf=0) * torch.randn_like(f)
         return draws - self._update(added, x, f + noise)

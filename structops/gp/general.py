@@ -57,14 +57,14 @@ class _ThroughSolve(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor]:
         return None, ctx.solve(g)
 
-# %% ../../nbs/gp/21_general.ipynb #79254fb2
+# %% ../../nbs/gp/21_general.ipynb #f1026442
 class Inverse:
     """Σ⁻¹ on the rows that are `observed` (..., N, 1), and zero on the others."""
 
     def __init__(self, covariance: LinearOperator, observed: Tensor) -> None:
         self.matrix, self.observed, self.factor = evaluated(covariance), observed, None
         if self.matrix.shape[-1] <= MOST_DENSE:
-            dense = torch.cat(list(rows_of(self.matrix)), -2)
+            dense = self.matrix.to_dense()
             if not observed.all():
                 dense = dense.where(observed & observed.mT, torch.eye(dense.shape[-1]).to(dense))
             self.factor = psd_safe_cholesky(dense)

@@ -61,7 +61,7 @@ def _for_values(W: tuple[Tensor, Tensor], on_grid: Tensor, on_rows: Tensor) -> T
         product = interp_matmul(W[0], values, on_grid.detach())
     return torch.autograd.grad(product, values, on_rows.expand_as(product))[0]
 
-# %% ../../nbs/gp/01_operator.ipynb #2fe3d8e4
+# %% ../../nbs/gp/01_operator.ipynb #108c7f5a
 class InterpolatedLinearOperator(operators.InterpolatedLinearOperator):  # type: ignore[misc]
     """W_l @ base @ W_rᵀ as a lazy matrix, with the constructor and behaviour of linear_operator's.
 
@@ -95,6 +95,16 @@ class InterpolatedLinearOperator(operators.InterpolatedLinearOperator):  # type:
         if isinstance(other, LinearOperator):
             return LinearOperator.matmul(self, other)
         return interpolated_matmul(self.base_linear_op, *self._left, *self._right, other)
+
+    def to_dense(self) -> Any:
+        """The matrix, some rows at a time if they would fill too much of a large grid."""
+        rows = max(1, 2**23 // max(1, *self.base_linear_op.shape[-2:]))
+        if min(self.matrix_shape) <= rows:
+            return super().to_dense()
+        if self.size(-2) > self.size(-1):
+            return self.mT.to_dense().mT
+        parts = (self[..., i : i + rows, :] for i in range(0, self.size(-2), rows))
+        return torch.cat([part.to_dense() for part in parts], -2)
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, operators.RootLinearOperator):  # stock forms and factors the sum

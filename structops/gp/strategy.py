@@ -46,12 +46,19 @@ def adopt(model: gpytorch.models.ExactGP) -> None:
         parts = old.train_inputs, old.train_prior_dist, old.train_labels, old.likelihood
         model.prediction_strategy = PredictionStrategy(*parts)
 
-# %% ../../nbs/gp/16_strategy.ipynb #82e30869
+# %% ../../nbs/gp/16_strategy.ipynb #4a562f98
+class _Postponed(operators.SumLinearOperator):  # type: ignore[misc]
+    """A sum of one term, since a sum stays lazy when others are added."""
+
+    def _mul_matrix(self, other: LinearOperator) -> Any:
+        if self.shape[-1] > MOST_DENSE:
+            return super()._mul_matrix(other)  # through approximate roots
+        return to_linear_operator(self.to_dense() * other.to_dense())
+
+
 def postponed(kernel: Any, x1: Tensor, x2: Tensor, **params: Any) -> LinearOperator:
-    """`kernel(x1, x2)`, unevaluated. As a sum, it stays so when others are added."""
-    return operators.SumLinearOperator(
-        LazyEvaluatedKernelTensor(x1, x2, kernel, now=True, **params)
-    )
+    """`kernel(x1, x2)`, unevaluated."""
+    return _Postponed(LazyEvaluatedKernelTensor(x1, x2, kernel, now=True, **params))
 
 
 def _alone(operator: Any) -> tuple[Any, Tensor] | None:
@@ -59,7 +66,7 @@ def _alone(operator: Any) -> tuple[Any, Tensor] | None:
     if isinstance(operator, LazyEvaluatedKernelTensor):
         plain = operator.params == {"now": True} and not operator.last_dim_is_batch
         return (operator, operator.x1.new_ones(1, 1).double()) if plain else None
-    if type(operator) is operators.SumLinearOperator and len(operator.linear_ops) == 1:
+    if isinstance(operator, _Postponed) and len(operator.linear_ops) == 1:
         return _alone(operator.linear_ops[0])
     if type(operator) is operators.ConstantMulLinearOperator:
         inner = _alone(operator.base_linear_op)
@@ -74,7 +81,7 @@ def _grid_for(kernel: Any, count: int) -> Grid | None:
     fits = count <= MOST_DENSE or len(grid) * 7 ** len(ends) <= 2**27
     return grid if count and len(ends) <= 3 and fits else None
 
-# %% ../../nbs/gp/16_strategy.ipynb #54c3ca51
+# %% ../../nbs/gp/16_strategy.ipynb #29744725
 class Covariance(LinearOperator):  # type: ignore[misc]
     """The covariance of a `posterior`, whose mean (..., n) is shaped and typed as `like`."""
 
@@ -121,9 +128,10 @@ class Covariance(LinearOperator):  # type: ignore[misc]
     def zero_mean_mvn_samples(self, num_samples: int) -> Any:
         many = self.shape[-1] > settings.max_cholesky_size.value()
         if isinstance(self.posterior, AtPoints) and (self.fast_samples or many):
-            draws = self.posterior.draws(num_samples)
+            draws = self.posterior.process.draws(self.posterior.x, num_samples)
             if draws is not None:
-                return draws.to(self.dtype).movedim(-1, 0).contiguous()
+                draws = draws.to(self.dtype) * self.posterior.scale.sqrt().to(self.dtype)
+                return draws.movedim(-1, 0).contiguous()
         return super().zero_mean_mvn_samples(num_samples)
 
     def _transpose_nonbatch(self) -> LinearOperator:
@@ -141,7 +149,7 @@ for _name in (
 ):
     setattr(Covariance, _name, _of_the_matrix(_name))
 
-# %% ../../nbs/gp/16_strategy.ipynb #ee2697de
+# %% ../../nbs/gp/16_strategy.ipynb #24c4c0e8
 class AtPoints:
     """A `process` on the grid, at the points `x`."""
 
@@ -153,10 +161,6 @@ class AtPoints:
 
     def covariance(self) -> Tensor:
         return self.scale * self.process.covariance(self.x)
-
-    def draws(self, count: int) -> Tensor | None:
-        draws = self.process.draws(self.x, count)
-        return None if draws is None else self.scale.sqrt() * draws
 
 
 class ByFormula:

@@ -121,8 +121,8 @@ def test_every_solver_with_a_noise_for_each_point(route):
     for model in route:
         with densely():
             posterior = model(test)
-        parts = posterior.mean, posterior.variance.log(), posterior.covariance_matrix
-        found.append([torch.autograd.grad(p.sum(), test, retain_graph=True)[0] for p in parts])
+            parts = posterior.mean, posterior.variance.log(), posterior.covariance_matrix
+            found.append([torch.autograd.grad(p.sum(), test, retain_graph=True)[0] for p in parts])
     assert_agree(*found, 0.05)
 
 
@@ -133,10 +133,10 @@ def test_samples_of_every_solver_and_of_its_fantasy(route):
         for ours, exact in (route, fantasies):
             test[0] = x[0]
             with settings.fast_pred_samples():
-                draws = ours(test).sample(torch.Size([600]))
+                draws = ours(test).sample(torch.Size([1000]))
             expected = exact(test)
             white = torch.linalg.solve(expected.scale_tril, (draws - expected.mean).T)
-            assert_close(white @ white.T / 600, torch.eye(5).double(), rtol=0, atol=4.5 * 0.058)
+            assert_close(white @ white.T / 1000, torch.eye(5).double(), rtol=0, atol=0.18)
 
 
 @pytest.mark.parametrize(
@@ -236,8 +236,8 @@ def test_the_general_formula_in_float32_and_its_gradients(most, monkeypatch):
             model.prediction_strategy = None
             posterior = model(test)
             total = (posterior.mean + posterior.lazy_covariance_matrix.diagonal().log()).sum()
-        leaves = test, model.likelihood.raw_noise, model.kernel.kernels[0].raw_outputscale
-        found.append([g.float() for g in torch.autograd.grad(total, leaves)])
+            leaves = test, model.likelihood.raw_noise, model.kernel.kernels[0].raw_outputscale
+            found.append([g.float() for g in torch.autograd.grad(total, leaves)])
     assert_agree(*found, 0.02)
 
 
@@ -341,7 +341,7 @@ def test_the_posterior_is_a_whole_distribution():
         posterior, white = model(test), torch.linspace(-1, 1, 6).double()
         observed = model.likelihood(posterior)
         found.append([observed.log_prob((5 * test).sin()), posterior.rsample(base_samples=white)])
-        found[-1] += [posterior[1:3].variance, (2 * posterior).expand([2]).covariance_matrix]
+        found[-1] += [posterior[1:3].variance, (posterior * 2).expand([2]).covariance_matrix]
     assert_agree(*found, 0.01)
 
 
