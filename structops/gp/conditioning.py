@@ -184,7 +184,7 @@ class Solved:
             return None
         return solver.basis.expand(solver.boxed(solver.inverse_factor)).T.contiguous()
 
-# %% ../../nbs/gp/20_conditioning.ipynb #e93e4a71
+# %% ../../nbs/gp/20_conditioning.ipynb #9f18e3b3
 class OnGrid(Solved):
     """One model's posterior, at points (..., n, d). Every result is (..., n, some)."""
 
@@ -200,17 +200,18 @@ class OnGrid(Solved):
         roots = (interp_matmul(*self.grid.weights(p), self.root) for p in x.split(1024, -2))
         return torch.cat([root.square().sum(-1, keepdim=True) for root in roots], -2)
 
-    def draws(self, x: Tensor, count: int) -> Tensor:
+    def draws(self, x: Tensor, count: int, dtype: torch.dtype = torch.float64) -> Tensor:
         """Samples less their mean, at points on the grid. It needs the `basis`."""
         solver, basis, W = self.solver, self.basis, self.grid.weights(x)
         assert basis is not None
         if not isinstance(solver, Direct):
             u = basis.expand(_white(count, len(basis.values), x))
-            return interp_matmul(*W, (u - self.kriged(u, noisy=True)[1]).T)
-        white = _white(count, len(solver.modes), x)
+            return interp_matmul(*W, (u - self.kriged(u, noisy=True)[1]).T).to(dtype)
         if self.root is not None and 4 * count > len(solver.modes):
-            return (white @ interp_matmul(*W, self.root).mT).mT
-        return interp_matmul(*W, basis.expand(solver.boxed(white @ solver.inverse_factor)).T)
+            root = interp_matmul(*W, self.root).to(dtype)
+            return torch.matmul(_white(count, len(solver.modes), root), root.mT).mT
+        w = _white(count, len(solver.modes), x) @ solver.inverse_factor
+        return interp_matmul(*W, basis.expand(solver.boxed(w)).T).to(dtype)
 
     def columns(self, x: Tensor) -> Tensor:
         """c − K a and w − a for each point, side by side."""
@@ -223,7 +224,7 @@ class OnGrid(Solved):
                 c = c.index_put((outside,), self.prior.at_nodes(part[outside]))
             a, on_grid = _kriged(self, c)
             parts.append(torch.cat([c - on_grid, w - a], 1))
-        return torch.cat(parts).unflatten(0, x.shape[:-1])
+        return torch.cat(parts).view(*x.shape[:-1], -1)
 
     def covariance(self, x: Tensor, others: Tensor, columns: Tensor) -> Tensor:
         """Between `x` and the `others`, given their columns."""
@@ -307,7 +308,7 @@ class Added(NamedTuple):
         """C_xF."""
         return models.each(OnGrid.covariance, x, self.x, self.columns)
 
-# %% ../../nbs/gp/20_conditioning.ipynb #a240808c
+# %% ../../nbs/gp/20_conditioning.ipynb #1920c3e3
 class Process:
     """The `models`' posterior, also given the `added` points, if there are any."""
 
@@ -341,16 +342,16 @@ class Process:
         C = torch.cat([each(OnGrid.covariance, x, p, each(OnGrid.columns, p)) for p in parts], -1)
         return (C + C.mT) / 2 - gain @ gain.mT
 
-    def draws(self, x: Tensor, count: int) -> Tensor | None:
+    def draws(self, x: Tensor, count: int, dtype: torch.dtype) -> Tensor | None:
         """Samples less their mean, as columns, if the grid can give them."""
         models, added, members = self.models, self.added, list(self.models.members.values())
         batch = torch.broadcast_shapes(models.shape, *(t.shape[:-2] for t in (x, *(added or ()))))
         beyond = members[0].outside(x).any() or (added and members[0].outside(added.x).any())
         if beyond or batch != models.shape or not all(member.basis for member in members):
             return None
-        draw = partial(models.each, partial(OnGrid.draws, count=count))
         if not added:
-            return draw(x)
-        draws, f = draw(_joined(x, added.x)).split([x.shape[-2], added.x.shape[-2]], -2)
+            return models.each(partial(OnGrid.draws, count=count, dtype=dtype), x)
+        both = models.each(partial(OnGrid.draws, count=count), _joined(x, added.x))
+        draws, f = both.split([x.shape[-2], added.x.shape[-2]], -2)
         noise = added.D.rsqrt().nan_to_num(posinf=0) * torch.randn_like(f)
-        return draws - self._update(added, x, f + noise)
+        return torch.sub(draws, self._update(added, x, f + noise)).to(dtype)

@@ -57,7 +57,7 @@ class _ThroughSolve(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor]:
         return None, ctx.solve(g)
 
-# %% ../../nbs/gp/21_general.ipynb #f1026442
+# %% ../../nbs/gp/21_general.ipynb #2aed160c
 class Inverse:
     """Σ⁻¹ on the rows that are `observed` (..., N, 1), and zero on the others."""
 
@@ -85,7 +85,7 @@ class Inverse:
             last = [a - len(extra) for a in extra]
             b = b.movedim(extra, last)
             s = torch.cholesky_solve(b.flatten(-len(extra) - 1), self.factor)
-            return s.unflatten(-1, b.shape[-len(extra) - 1 :]).movedim(last, extra)
+            return torch.unflatten(s, -1, b.shape[-len(extra) - 1 :]).movedim(last, extra)
         s = self._iterate(b)
         if not torch.is_grad_enabled():
             return s
@@ -101,6 +101,6 @@ class Inverse:
             return lambda v: (function(v.reshape(b.mT.shape).mT) * self.observed).mT.flatten(0, -2)
 
         times, precondition = on_rows(self.matrix.matmul), on_rows(self.precondition)
-        rows = conjugate_gradients(times, (b / size).mT.flatten(0, -2), 1e-14, 5000, precondition)
+        rows = conjugate_gradients(times, (b / size).mT.flatten(0, -2), 1e-18, 5000, precondition)
         solution: Tensor = rows[0].reshape(b.mT.shape).mT * size
         return solution

@@ -81,7 +81,7 @@ def _grid_for(kernel: Any, count: int) -> Grid | None:
     fits = count <= MOST_DENSE or len(grid) * 7 ** len(ends) <= 2**27
     return grid if count and len(ends) <= 3 and fits else None
 
-# %% ../../nbs/gp/16_strategy.ipynb #29744725
+# %% ../../nbs/gp/16_strategy.ipynb #626a8f4c
 class Covariance(LinearOperator):  # type: ignore[misc]
     """The covariance of a `posterior`, whose mean (..., n) is shaped and typed as `like`."""
 
@@ -128,9 +128,9 @@ class Covariance(LinearOperator):  # type: ignore[misc]
     def zero_mean_mvn_samples(self, num_samples: int) -> Any:
         many = self.shape[-1] > settings.max_cholesky_size.value()
         if isinstance(self.posterior, AtPoints) and (self.fast_samples or many):
-            draws = self.posterior.process.draws(self.posterior.x, num_samples)
+            draws = self.posterior.process.draws(self.posterior.x, num_samples, self.dtype)
             if draws is not None:
-                draws = draws.to(self.dtype) * self.posterior.scale.sqrt().to(self.dtype)
+                draws = draws * self.posterior.scale.sqrt().to(self.dtype)
                 return draws.movedim(-1, 0).contiguous()
         return super().zero_mean_mvn_samples(num_samples)
 

@@ -20,7 +20,9 @@ from gpytorch.kernels import LinearKernel, MaternKernel, RBFKernel, ScaleKernel 
 
 from structops.gp import GridInterpolationKernel, conditioning, general  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:A not p.d.", "ignore:Sparse invariant")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:A not p.d.", "ignore:Sparse invariant", "ignore:Observation NaN"
+)
 
 
 @pytest.fixture(autouse=True)
