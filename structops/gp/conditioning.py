@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_DENSE', 'weighted_statistics', 'ByPoints', 'Solved', 'OnGrid', 'Models', 'Added', 'Process']
 
-# %% ../../nbs/gp/20_conditioning.ipynb #35c30a48
+# %% ../../nbs/gp/20_conditioning.ipynb #ae8e5b81
 import itertools
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from torch import Tensor
 from .deviations import GridPosterior, Windowed
 from .grid import Grid, GridPrior, Statistics
 from .kriging import Trend, cholesky
-from .modes import Basis, modes_of
+from .modes import Basis, Joined, modes_of
 from .posterior import Direct, InModes
 from .solvers import Limits, on_statistics
 from .stationary import at_lags, in_double
@@ -131,7 +131,7 @@ def _white(rows: int, columns: int, like: Tensor) -> Tensor:
 _kriged: Callable[..., tuple[Tensor, Tensor]] = _Kriged.apply
 _variances: Callable[..., Tensor] = _Variances.apply
 
-# %% ../../nbs/gp/20_conditioning.ipynb #7349d2c1
+# %% ../../nbs/gp/20_conditioning.ipynb #c8040c5c
 class Solved:
     """The cheapest solver for targets `y` at points `x` on the grid, with precisions `D`."""
 
@@ -146,10 +146,11 @@ class Solved:
         else:
             data = weighted_statistics(self.grid, x, y, D / D.mean())
             self.solver = on_statistics(prior, data, 1 / D.mean(), trend, Limits(MOST_DENSE))
-            self.basis = self.solver.basis if isinstance(self.solver, InModes) else None
+            if isinstance(self.solver, InModes):
+                self.basis = self.solver.basis
 
     @cached_property
-    def basis(self) -> Basis | None:
+    def basis(self) -> Basis | Joined | None:
         """The prior's modes, if they are cheap."""
         return modes_of(self.prior, 1e-3 * self.least, MOST_DENSE)
 
