@@ -20,7 +20,7 @@ from .kriging import Trend, cholesky, with_gradient
 from .stationary import at_lags
 from .toeplitz import grid_lags, multilevel
 
-# %% ../../nbs/gp/09_coarse.ipynb #b2f75bf6
+# %% ../../nbs/gp/09_coarse.ipynb #85fa8ca3
 class CoarseSpace:
     """A grid of about `size` nodes over the data's, with C, and with C⁺ for Φ = W R C⁺."""
 
@@ -38,7 +38,7 @@ class CoarseSpace:
 
     def reduce(self, image: Tensor) -> Tensor:
         """Φᵀ v, from Wᵀ v."""
-        return self.R.reduce(image) @ self.inverse
+        return torch.mm(self.R.reduce(image), self.inverse)
 
     def expand(self, c: Tensor) -> Tensor:
         """The a for which W a = Φ c."""

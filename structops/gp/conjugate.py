@@ -16,7 +16,7 @@ import torch
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-# %% ../../nbs/gp/07_conjugate.ipynb #c9e6a83d
+# %% ../../nbs/gp/07_conjugate.ipynb #5c857482
 @dataclass
 class Lanczos:
     """Each row's bᵀP⁻¹b, and its steps."""
@@ -45,9 +45,10 @@ class Lanczos:
         """M^(-1/2) b, from the `residuals` of a run without a preconditioner."""
         pairs = zip(self._first_column(torch.rsqrt).T, residuals, strict=False)
         terms = (c[:, None] * torch.nn.functional.normalize(r, eps=1e-300) for c, r in pairs)
-        return self.start.sqrt()[:, None] * reduce(Tensor.add_, terms)
+        total: Tensor = reduce(Tensor.add_, terms)
+        return self.start.sqrt()[:, None] * total
 
-# %% ../../nbs/gp/07_conjugate.ipynb #253f161e
+# %% ../../nbs/gp/07_conjugate.ipynb #25fd0e75
 Map = Callable[[Tensor], Tensor]
 
 
@@ -75,8 +76,8 @@ def conjugate_gradients(
             break
         if step == steps:
             residual = squares.max().sqrt()
-            reason = f"GridGP did not converge in {steps} iterations (residual {residual:.1e})"
-            advice = "Raise its max_iterations or max_direct, or use more noise."
+            reason = f"the solver did not converge in {steps} iterations (residual {residual:.1e})"
+            advice = "Use more noise, or raise a GridGP's max_iterations or max_direct."
             warnings.warn(f"{reason}. {advice}", NumericalWarning, stacklevel=2)
             break
         if residuals is not None:

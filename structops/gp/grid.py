@@ -25,7 +25,7 @@ from ..interpolation.cubic import cubic_interpolation
 from ..interpolation.products import interp_matmul, interp_t_matmul
 from ..interpolation.statistics import band_indices, cubic_statistics
 
-# %% ../../nbs/gp/18_grid.ipynb #db08454c
+# %% ../../nbs/gp/18_grid.ipynb #9d092632
 @dataclass(frozen=True)
 class Grid:
     """`sizes` evenly spaced nodes on each axis, from the low to the high of its `bounds`."""
@@ -86,7 +86,7 @@ class Grid:
 
     def chunks(self, v: Tensor) -> tuple[Tensor, ...]:
         """Rows, as many at a time as make about 16 MB on this grid."""
-        return v.split(max(1, 2**21 // len(self)))
+        return torch.split(v, max(1, 2**21 // len(self)))
 
 
 def seeded_normal(shape: Sequence[int], device: torch.device, seed: int) -> Tensor:
@@ -125,7 +125,7 @@ def flushed(table: Tensor) -> Tensor:
         raise ValueError(f"kernel must be finite, got {table[~table.isfinite()][0].item()}")
     return table.masked_fill(table.abs() < 1e-30 * table.max(), 0)
 
-# %% ../../nbs/gp/18_grid.ipynb #bbb8f0ea
+# %% ../../nbs/gp/18_grid.ipynb #143d8de6
 class GridPrior:
     """K, the covariance of a grid's nodes under a float64 kernel."""
 
@@ -137,9 +137,9 @@ class GridPrior:
             self.columns = [flushed(column) for column in along_axes(kernel, lags)]
             self.tables = [torch.cat([column[1:].flip(0), column]) for column in self.columns]
         else:
-            lags = grid_lags(grid.sizes, grid.spacings)
-            half = at_lags(kernel, lags.flatten(0, -2)[: lags[..., 0].numel() // 2 + 1])
-            self.tables = [flushed(torch.cat([half, half[:-1].flip(0)])).view(lags.shape[:-1])]
+            both = grid_lags(grid.sizes, grid.spacings)  # half will do, as k(τ) = k(−τ)
+            half = at_lags(kernel, both.flatten(0, -2)[: both[..., 0].numel() // 2 + 1])
+            self.tables = [flushed(torch.cat([half, half[:-1].flip(0)])).view(both.shape[:-1])]
 
     @cached_property
     def _times(self) -> Callable[[Tensor], Tensor]:
@@ -164,7 +164,7 @@ class GridPrior:
         return reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), rows)
 
     def cross(self, x: Tensor, outside: Tensor) -> tuple[Tensor, Tensor]:
-        """The covariances of f(x) with the nodes, and its variances. `outside`, f is not interpolated."""
+        """f(x)'s covariances with the nodes, and its variances. `outside`, f is the true one."""
         rows = self.grid.rows(x)
         cross = self.times(rows)
         variances = torch.linalg.vecdot(rows, cross)

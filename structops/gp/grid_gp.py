@@ -153,7 +153,7 @@ class Learning(Conditioned):
                 plans.append(wanted)
                 search.climb(on_all)
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #6dfd7d40
+# %% ../../nbs/gp/04_grid_gp.ipynb #99553217
 class GridGP(Learning):
     """Gaussian process regression in 1 to 3 dimensions, on any number of points, in any units.
 
@@ -234,9 +234,9 @@ class GridGP(Learning):
     def predict(self, x: Any, return_std: bool = False) -> Any:
         """The posterior mean at any `x` (..., d), and with `return_std` its standard deviation too.
 
-        The deviation is the function's: it includes the mean's uncertainty, and not the noise. For a
-        tensor, results have its dtype, and the mean is differentiable in it. For anything else they
-        are NumPy arrays in float64.
+        The deviation is the function's: it includes the mean's uncertainty, and not the noise. For
+        a tensor, results have its dtype, and the mean is differentiable in it. For anything else
+        they are NumPy arrays in float64.
         """
         check_type("return_std", return_std, bool)
         points = self._checked_points(x)

@@ -35,7 +35,7 @@ class Trend:
             torch.cat([ones, (x - self.centre) / self.scale], 1) if self.kind == "linear" else ones
         )
 
-# %% ../../nbs/gp/08_kriging.ipynb #9dd4a6f7
+# %% ../../nbs/gp/08_kriging.ipynb #f188509b
 def with_gradient(value: Tensor | float, of: Tensor) -> Tensor:
     """`value`, with the gradient of another expression."""
     return of - of.detach() + (value.detach() if isinstance(value, Tensor) else value)
@@ -90,7 +90,7 @@ class Posterior:
         if len(self.gram) == 1:
             return total
         r = self.features(x) - self.krige(x)[:, 1:]
-        return total + (r * torch.linalg.solve(self.gram[1:, 1:], r.T).T).sum(1)
+        return total.add((r * torch.linalg.solve(self.gram[1:, 1:], r.T).T).sum(1))
 
     def log_likelihood(self) -> Tensor:
         """log p(y) at the estimated trend, with its gradient."""
@@ -98,7 +98,7 @@ class Posterior:
         misfit = with_gradient(c @ self.gram @ c, self.quadratic(c))
         return -(misfit + self.log_det() + self.count * math.log(2 * math.pi)) / 2
 
-# %% ../../nbs/gp/08_kriging.ipynb #93f46ad6
+# %% ../../nbs/gp/08_kriging.ipynb #7a17f92e
 def cholesky(matrix: Tensor, noise: float) -> Tensor:
     """The factor of matrices that the `noise` should keep positive definite."""
     factor, failed = torch.linalg.cholesky_ex(matrix)
@@ -116,7 +116,7 @@ def covariances(kernel: Kernel, x: Tensor, noise: Tensor | float) -> Tensor:
     values = at_lags(kernel, (axes[..., rows] - axes[..., columns]).movedim(0, -1))
     flat = x.new_zeros(*x.shape[:-2], n * n).index_copy(-1, rows * n + columns, values)
     flat[..., :: n + 1] += noise
-    return flat.unflatten(-1, (n, n))
+    return torch.unflatten(flat, -1, (n, n))
 
 
 class Exact(Posterior):
@@ -132,7 +132,7 @@ class Exact(Posterior):
         self.gram = white.T @ white
 
     def _parts(self, x: Tensor) -> tuple[Tensor, ...]:
-        return x.split(2**21 // max(1, self.count))
+        return torch.split(x, 2**21 // max(1, self.count))
 
     def krige(self, x: Tensor) -> Tensor:
         crosses = (at_lags(self.kernel, part[:, None] - self.x) for part in self._parts(x))
@@ -144,7 +144,7 @@ class Exact(Posterior):
         return self.peak - torch.cat([white.square().sum(0) for white in whites])
 
     def quadratic(self, c: Tensor) -> Tensor:
-        alpha = self.solved @ c
+        alpha: Tensor = self.solved @ c
         return self.lower.diagonal() @ alpha.square() - 2 * alpha @ self.lower @ alpha
 
     def log_det(self) -> Tensor:

@@ -84,7 +84,7 @@ class Buffers(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_lock": threading.RLock()})
 
-# %% ../../nbs/gp/23_memory.ipynb #40b0abf2
+# %% ../../nbs/gp/23_memory.ipynb #6149df97
 class Memory(Buffers):
     """`GridGP` without its kernel."""
 
@@ -101,9 +101,8 @@ class Memory(Buffers):
         size = grid_size.tolist() if hasattr(grid_size, "tolist") else grid_size
         dims = len(bounds) or (len(size) if isinstance(size, (list, tuple)) else None)
         if dims not in (None, 1, 2, 3):
-            raise ValueError(
-                f"{'grid_bounds' if bounds else 'grid_size'} must have 1 to 3 dimensions, got {dims}"
-            )
+            name = "grid_bounds" if bounds else "grid_size"
+            raise ValueError(f"{name} must have 1 to 3 dimensions, got {dims}")
         if not isinstance(mean, str) or mean not in MEANS:
             raise ValueError(f"mean must be one of {MEANS}, got {mean!r}")
         sizes = _checked_sizes(size, dims or 1)
@@ -153,7 +152,9 @@ class Memory(Buffers):
             moved = (offset + processes.sum((y - offset).sum()).item() / count) - offset
         new = {"count": self.count.new_tensor(count), "offset": y.new_tensor(offset + moved)}
         new |= {"points": x[:0].clone(), "targets": y[:0].clone(), "statistics": self.statistics}
-        if not grid or count <= max(self.max_direct, 4 * len(grid)) and before <= len(self.points):
+        if not grid or (
+            before <= len(self.points) and count <= max(self.max_direct, 4 * len(grid))
+        ):
             for name, rows in {"points": x, "targets": y}.items():
                 rows = processes.gather(rows)
                 new[name] = torch.cat([getattr(self, name), rows]) if before else rows

@@ -59,14 +59,14 @@ class EigenModes:
         dK, Q = self._matrix - self._matrix.detach(), self._vectors
         return self._root + Q @ (Q.T @ (dK @ self._root) / (self._all[:, None] + self.values))
 
-# %% ../../nbs/gp/05_modes.ipynb #1c5fb8ec
+# %% ../../nbs/gp/05_modes.ipynb #d1a52b94
 def _hartley(x: Tensor, length: int) -> Tensor:
     spectrum: Tensor = torch.fft.fft(x, length, norm="ortho")
     return spectrum.real - spectrum.imag
 
 
 class WaveModes:
-    """As `EigenModes`: the waves of a ring that has `column` as one half, on `size` of its nodes."""
+    """As `EigenModes`: the waves of a ring with `column` as one half, on `size` of its nodes."""
 
     def __init__(self, column: Tensor, size: int) -> None:
         self._spectrum: Tensor = torch.fft.fft(torch.cat([column, column[1:-1].flip(0)])).real
@@ -104,11 +104,12 @@ def _modes_along(prior: GridPrior, axis: int) -> Modes | None:
             return waves
     return EigenModes(multilevel(prior.tables[axis], 1)) if size <= LONGEST_DENSE else None
 
-# %% ../../nbs/gp/05_modes.ipynb #b2de4e7b
+# %% ../../nbs/gp/05_modes.ipynb #97e1b7b2
 class Basis:
     """S for the whole grid, without modes whose eigenvalues add up to less than `negligible`."""
 
-    def __init__(self, axes: Sequence[Modes], negligible: float) -> None:
+    def __init__(self, prior: GridPrior, axes: Sequence[Modes], negligible: float) -> None:
+        self.prior, self.orthogonal = prior, all(isinstance(axis, EigenModes) for axis in axes)
         traces = [float(axis.values.clamp(min=0).sum()) for axis in axes]
         for axis, trace in zip(axes, traces, strict=True):
             rounding = axis.values <= 1e-15 * axis.values.max()
@@ -127,6 +128,10 @@ class Basis:
         """Sᵀ v, for rows on the grid."""
         return along([axis.reduce for axis in self.axes], v, self.sizes)
 
+    def loadings(self, x: Tensor) -> Tensor:
+        """The covariances of f(x) with the weights, if the modes are `orthogonal`."""
+        return self.reduce(self.prior.at_nodes(x)) / self.values
+
     def signs(self, seed: int) -> Tensor:
         """A random sign for each mode of the box, which it keeps as the box grows or shrinks."""
         kept = reduce(torch.kron, [axis.kept for axis in self.axes])
@@ -139,13 +144,17 @@ def _beyond(values: Tensor, negligible: float) -> Tensor:
     dropped = int((ascending.clamp(min=0).cumsum(0) < negligible).sum())
     return values >= ascending[min(dropped, len(values) - 1)]
 
-# %% ../../nbs/gp/05_modes.ipynb #03508a37
+# %% ../../nbs/gp/05_modes.ipynb #a50678f4
 class Joined:
     """As `Basis`, for the sum of the `parts`' processes."""
 
     def __init__(self, parts: Sequence[Basis]) -> None:
         self.parts, self.values = parts, torch.cat([part.values for part in parts])
         self.needed = torch.cat([part.needed for part in parts])
+        self.orthogonal = all(part.orthogonal for part in parts)
+
+    def loadings(self, x: Tensor) -> Tensor:
+        return torch.cat([part.loadings(x) for part in self.parts], 1)
 
     def expand(self, w: Tensor) -> Tensor:
         pairs = zip(self.parts, w.split([len(part.values) for part in self.parts], 1), strict=True)
@@ -157,7 +166,7 @@ class Joined:
 
 def _separable(prior: GridPrior, negligible: float) -> Basis | None:
     axes = [modes for a in range(prior.dims) if (modes := _modes_along(prior, a))]
-    return Basis(axes, negligible) if len(axes) == prior.dims else None
+    return Basis(prior, axes, negligible) if len(axes) == prior.dims else None
 
 
 def modes_of(prior: GridPrior, negligible: float, most_dense: int) -> Basis | Joined | None:
@@ -165,7 +174,7 @@ def modes_of(prior: GridPrior, negligible: float, most_dense: int) -> Basis | Jo
     if prior.separates:
         return _separable(prior, negligible)
     if len(prior.grid) <= most_dense:
-        return Basis([EigenModes(multilevel(prior.tables[0], prior.dims))], negligible)
+        return Basis(prior, [EigenModes(multilevel(prior.tables[0], prior.dims))], negligible)
     if not terms_separate(prior.kernel, prior.dims):
         return None
     terms = summands(prior.kernel)

@@ -20,9 +20,9 @@ from .modes import Basis, Joined
 from .stationary import at_lags
 from .toeplitz import grid_lags
 
-# %% ../../nbs/gp/06_posterior.ipynb #b0230207
+# %% ../../nbs/gp/06_posterior.ipynb #a403bd2d
 class InModes(GridPosterior):
-    """What both solvers in the modes share. Vectors are rows, on the grid or on the box of modes."""
+    """What both solvers share. Vectors are rows, on the grid or on the box of modes."""
 
     def __init__(
         self, prior: GridPrior, basis: Basis | Joined, data: Statistics, noise: Tensor, trend: Trend
@@ -40,15 +40,24 @@ class InModes(GridPosterior):
         return (b - self.data.times(on_grid)) / self.variance, on_grid
 
     def variance_terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """s − t, and the rest."""
-        rows, rest, outside = self.grid.rows(x), x.new_zeros(len(x)), self.grid.outside(x)
-        if outside.any():
+        """s, and the rest."""
+        s, rest = x.new_empty(len(x), len(self.basis.values)), x.new_zeros(len(x))
+        outside = self.grid.outside(x)
+        loaded = outside & self.basis.orthogonal
+        if loaded.any():
+            s[loaded] = loadings = self.basis.loadings(x[loaded]) * self.basis.needed
+            rest[loaded] = (self.peak - loadings.square().sum(1)).clamp(min=0)
+        if loaded.all():
+            return s, rest
+        rows = self.grid.rows(x[~loaded])
+        if outside.any() and not self.basis.orthogonal:
             edge = self.prior.times(rows[outside])
             step = self.prior.at_nodes(x[outside]) - edge
             seen = self.data.times(step) / self.variance
             rest[outside] = self.peak - (rows[outside] * edge + step * seen).sum(1)
             rows[outside] -= seen
-        return self.basis.reduce(rows), rest
+        s[~loaded] = self.basis.reduce(rows)
+        return s, rest
 
 # %% ../../nbs/gp/06_posterior.ipynb #79c1d1cf
 class Direct(InModes):

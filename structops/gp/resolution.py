@@ -31,7 +31,7 @@ def missed(kernel: Kernel, spacings: Tensor) -> Tensor:
     cross = values[..., : w.numel()] @ w.flatten()
     return (K[..., 0, 0] + ((w @ K * w).sum((-2, -1)) - 2 * cross) / len(w)).clamp(min=0)
 
-# %% ../../nbs/gp/12_resolution.ipynb #c22f56ca
+# %% ../../nbs/gp/12_resolution.ipynb #87ac7452
 MOST_NUMBERS = 2**26  # in the statistics of a chosen grid
 
 
@@ -64,15 +64,16 @@ class Resolution:
         return tuple(int(n) + 1 for n in self._cells_for(self.extents.new_tensor([error]))[0])
 
     def choose(self, fitting: bool) -> tuple[int, ...]:
-        """Sizes for a share of 0.01%, or for a larger one where that would take many nodes."""
-        stages = [(2**13, 0.03)] if fitting else [(2**16, 1e-3), (2**18, 0.03)]
-        # With several nodes between neighbours, what a rough kernel still misses is mostly unknowable.
+        """Sizes for a tiny share. Each stage lets it grow so far, to keep within so many nodes."""
+        small = [(2 ** (5 + 3 * self.dims), 1e-4), (2**16, 1e-3), (2**18, 0.03)]
+        stages = [(2**13, 0.03)] if fitting else small
+        # With several nodes between neighbours, what a grid still misses is mostly unknowable.
         stages += [
             (max(stages[-1][0], 4**self.dims * self.crowd), 0.25),
             (MOST_NUMBERS // (7**self.dims + 2), math.inf),
         ]
         cheap = terms_separate(self.kernel, self.dims)
-        share = 1e-4 if cheap and not fitting else 1e-3
+        share = 1e-6 if cheap and not fitting else 1e-3
         for nodes, worst in stages:
             while math.prod(self.sizes(share)) > nodes and 1.5 * share <= worst:
                 share *= 1.5

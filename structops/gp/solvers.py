@@ -56,7 +56,7 @@ def on_statistics(
         return Iterative(prior, basis, *rest)
     return TwoLevel(prior, coarse_space(data), *rest)
 
-# %% ../../nbs/gp/13_solvers.ipynb #867151fc
+# %% ../../nbs/gp/13_solvers.ipynb #0a6c741a
 class Plan:
     """A grid and a solver that suit this kernel and noise. `complaint` is a warning, or empty."""
 
@@ -106,11 +106,11 @@ class Plan:
             harm = "these few points are solved without it, but more than max_direct will not be"
         if self.data.sizes:
             remedy = f"Use grid_size={list(self.shape)}, or leave grid_size out."
-            return f"GridGP: grid_size={sizes} is too coarse for the kernel: {harm}. {remedy}"
-        return (
-            f"GridGP: the finest grid that fits in memory, {sizes}, is too coarse for the kernel: {harm}. "
-            "Fit smaller regions one at a time, use a smoother kernel, or raise max_direct to the number of points."
-        )
+            grid = f"grid_size={sizes}"
+        else:
+            remedy = "Fit smaller regions, use a smoother kernel, or raise max_direct to N."
+            grid = f"the finest grid that fits in memory, {sizes},"
+        return f"GridGP: {grid} is too coarse for the kernel: {harm}. {remedy}"
 
     def serves(self, other: "Plan") -> bool:
         """Whether this plan is about as good as the `other`."""
@@ -122,7 +122,7 @@ class Plan:
         return all(1.3 * own >= wanted for own, wanted in pairs)
 
     def posterior(self, kernel: Kernel, noise: Tensor) -> Posterior:
-        """The posterior for a float64 kernel and noise, which may be others than were planned for."""
+        """The posterior for a float64 kernel and noise, which may differ from the plan's."""
         data, limits = self.data, self.limits
         if self.method == "exact":
             return Exact(kernel, noise, data.trend, data.x, data.y)

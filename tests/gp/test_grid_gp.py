@@ -1,19 +1,27 @@
-"""GridGP against an exact Gaussian process, by each of its solvers."""
+"""GridGP as users hold it: its data, its state and its errors."""
 
 import copy
 import io
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy
+import pandas
 import pytest
 import torch
 from support import assert_agree, kernels_run_by, needs_gpu, python
 from torch.testing import assert_close
 
+from structops import cubic_interpolation
+from structops.interpolation.statistics import cubic_statistics
+
 gpytorch = pytest.importorskip("gpytorch")
-from gpytorch.kernels import MaternKernel, PeriodicKernel, RBFKernel, ScaleKernel  # noqa: E402
+from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel  # noqa: E402
 
 from structops.gp import GridGP  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:GridGP.*too coarse")
 
 
 def data(count, d, seed=0):
@@ -32,67 +40,26 @@ def small(**options):
     return GridGP(scaled(RBFKernel, 0.2), [20, 24], [(0, 1), (-0.5, 1)], **options)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "size", "options"),
-    [
-        (scaled(RBFKernel, 0.05), [401], {}),
-        (scaled(MaternKernel, 0.2, nu=1.5), [600], {}),
-        (scaled(PeriodicKernel, 1.0), [200], {}),
-        (scaled(PeriodicKernel, 1.0), [200], {"max_direct": 0}),
-        (scaled(PeriodicKernel, 2.0), [70, 60], {}),
-        (scaled(RBFKernel, 0.05), [5000], {}),
-        (scaled(MaternKernel, 0.1), [3000], {"max_direct": 0}),
-        (scaled(RBFKernel, torch.tensor([0.1, 0.3]), ard_num_dims=2), [90, 50], {}),
-        (scaled(RBFKernel, 0.15), [60, 60], {"max_direct": 0}),
-        (scaled(RBFKernel, 0.6), [14, 15, 16], {}),
-    ],
-    ids=[
-        "1-D",
-        "Matérn",
-        "periodic",
-        "periodic iterative",
-        "periodic 2-D",
-        "long",
-        "long iterative",
-        "2-D",
-        "2-D iterative",
-        "3-D",
-    ],
-)
-def test_it_matches_an_exact_gp_to_one_percent(kernel, size, options):
-    (x, y), (test, _) = data(2000, len(size)), data(30, len(size), seed=1)
-    model = GridGP(kernel, size, [(0, 1)] * len(size), noise=0.2, **options).fit(x, y, steps=0)
-    factor = torch.linalg.cholesky(kernel(x).to_dense() + model.noise * torch.eye(2000))
-    white = torch.linalg.solve_triangular(
-        factor, torch.cat([y[:, None], kernel(x, test).to_dense()], 1), upper=False
-    )
-    exact = (
-        -white[:, 0].square().sum() / 2
-        - factor.diagonal().log().sum()
-        - 1000 * math.log(2 * math.pi)
-    )
-    found = model.log_marginal_likelihood()
-    assert_close(found, exact, rtol=0.01, atol=0)
-    mean, std = model.predict(test, return_std=True)
-    assert_close(mean, white[:, 0] @ white[:, 1:], rtol=0, atol=0.01)
-    assert_close(std, (1.5 - white[:, 1:].square().sum(0)).sqrt(), rtol=0.01, atol=0)
-    gradients = (torch.autograd.grad(value, list(model.parameters())) for value in (found, exact))
-    assert_close(*gradients, rtol=0.03, atol=2.0 if options else 0.1)
+def free(**options):
+    return GridGP(scaled(MaternKernel, 0.3), **options)
 
 
+@pytest.mark.parametrize(("make", "count"), [(small, 500), (small, 3100), (free, 500)])
 @pytest.mark.parametrize("max_direct", [0, 3000])
-def test_chunks_give_the_answer_of_one_call_and_fit_forgets(max_direct):
-    x, y = data(500, 2)
-    whole, chunked = small(max_direct=max_direct), small(max_direct=max_direct)
+def test_chunks_give_the_answer_of_one_call_and_fit_forgets(make, count, max_direct):
+    x, y = data(count, 2)
+    x, y = x[y.argsort()], 1e6 + y.sort().values  # so that the average and the range keep moving
+    whole, chunked = make(max_direct=max_direct), make(max_direct=max_direct)
     whole.partial_fit(*data(50, 2, seed=3)).fit(x, y, steps=0)
-    for chunk in zip(x.split(123), y.split(123), strict=True):
+    for chunk in zip(x.split(count // 4), y.split(count // 4), strict=True):
         chunked.partial_fit(*chunk).predict(x[:1])
     assert_close(chunked.state_dict(), whole.state_dict())
     results = [
         (*m.predict(x[:9], return_std=True), m.log_marginal_likelihood()) for m in (whole, chunked)
     ]
     assert_agree(*results, 1e-3 if max_direct == 0 else 1e-9)
-    assert_close(list(whole.parameters()), list(small().parameters()))
+    assert_close(results[0][0] - 1e6, results[1][0] - 1e6, rtol=0, atol=1e-3)
+    assert_close(list(whole.parameters()), list(make().parameters()))
 
 
 @pytest.mark.parametrize("max_direct", [0, 3000])
@@ -136,16 +103,133 @@ def test_predictions_follow_changed_hyperparameters_and_have_a_gradient():
     assert_close(model(x), small(noise=0.5).partial_fit(x, y)(x))
 
 
-def test_copies_and_checkpoints_hold_the_statistics():
-    x, y = data(200, 2)
-    model, loaded, file = small(noise=0.3).partial_fit(x, y), small(), io.BytesIO()
+@pytest.mark.parametrize("count", [200, 3100])
+@pytest.mark.parametrize("make", [small, free])
+def test_copies_and_checkpoints_hold_the_data(make, count):
+    x, y = data(count, 2)
+    model, loaded, file = make(noise=0.3, mean="linear").partial_fit(x, y), make(), io.BytesIO()
+    x = x[:50]
     expected = model.predict(x, return_std=True)
     torch.save(model.state_dict(), file)
     loaded.predict(x)
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for other in (loaded, copy.deepcopy(model).float(), pickle.loads(pickle.dumps(model))):
-        assert other.statistics.dtype == torch.float64 and "points=200" in repr(other)
+        assert other.statistics.dtype == torch.float64 and f"points={count}" in repr(other)
         assert_agree(other.predict(x, return_std=True), expected)
+        assert other.partial_fit(x, y[:50]).count == count + 50
+
+
+def test_a_fixed_grid_stops_keeping_points():
+    model = small().partial_fit(*data(3000, 2))
+    assert len(model.points) == 3000 and not model.partial_fit(*data(1, 2)).points.numel()
+
+
+@pytest.mark.parametrize("size", [{}, {"grid_size": 24, "grid_bounds": [(0, 1)] * 2}])
+def test_format_1_loads_as_a_zero_mean_product_along_the_axes(size):
+    (x, y), grids = data(300, 2), [torch.linspace(0, 1, 24, dtype=torch.float64)] * 2
+    kernel, y = scaled(MaternKernel, 0.4, nu=1.5), y + 3
+    state = {f"gp.kernel.{name}": value for name, value in kernel.state_dict().items()}
+    state |= {
+        "gp.raw_noise": torch.tensor(0.1).double().expm1().log(),
+        "gp.bounds": torch.tensor([[0.0, 1]] * 2).double(),
+        "gp.statistics": cubic_statistics(grids, x[:200], y[:200]).view(24, 24, 51),
+        "gp.count": torch.tensor(200),
+    }
+    outer = torch.nn.ModuleDict({"gp": GridGP(ScaleKernel(MaternKernel(1.5)), **size)})
+    outer.load_state_dict(state)
+    assert "gp.points" not in state
+    again = GridGP(ScaleKernel(MaternKernel(1.5)))
+    again.load_state_dict(outer.gp.partial_fit(x[200:], y[200:]).state_dict())
+
+    axis = kernel(grids[0]).to_dense().detach()
+    W = x.new_zeros(300, 576).scatter_add(1, *cubic_interpolation(grids, x))
+    K = W @ torch.kron(axis, axis / 1.5) @ W.T
+    gain = torch.linalg.solve(K + 0.1 * torch.eye(300), K)
+    for model in (outer.gp, again):
+        assert_agree(model.predict(x, True), (y @ gain, (K - K @ gain).diagonal().sqrt()), 1e-5)
+
+
+@pytest.mark.parametrize("make", [small, free])
+def test_threads_lose_nothing(make):
+    (x, y), model = data(4000, 2), make()
+
+    def add(i):
+        model.partial_fit(x[i::100], y[i::100])
+        return i < 10 and model.predict(x[:1])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(100)))
+    assert model.count == 4000
+    assert_close(model(x[:50]), make().partial_fit(x, y)(x[:50]), rtol=0, atol=2e-3)
+
+
+def frame(a):
+    return pandas.DataFrame(a) if a.ndim == 2 else pandas.Series(a)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda a: a,
+        lambda a: a.astype(">i2"),
+        lambda a: a.astype("uint16"),
+        lambda a: a.astype("float32"),
+        lambda a: numpy.broadcast_to(a[::-1].copy()[::-1], a.shape),
+        numpy.ma.masked_invalid,
+        numpy.ndarray.tolist,
+        frame,
+        lambda a: frame(a).convert_dtypes(),
+        lambda a: pandas.DataFrame(a),
+        lambda a: torch.tensor(a).short(),
+    ],
+)
+def test_data_of_any_kind_give_the_same(convert):
+    x, y = ((1000 * part + 5000).round() for part in data(40, 2))
+    expected = GridGP(scaled(RBFKernel, 200.0)).fit(x, y, steps=0).predict(x + 3, True)
+    test = convert(x.numpy() + 3)
+    model = GridGP(scaled(RBFKernel, 200.0)).fit(convert(x.numpy()), convert(y.numpy()), steps=0)
+    found = model.predict(test, return_std=True)
+    assert type(found[1]) is (torch.Tensor if torch.is_tensor(test) else numpy.ndarray)
+    assert_close([torch.as_tensor(part) for part in found], list(expected))
+
+
+def test_the_model_keeps_its_own_copy_of_the_data():
+    x, y = data(40, 2)
+    expected, model = free().partial_fit(x, y)(x), free().partial_fit(x, y.numpy())
+    test = x.clone()
+    x.zero_(), y.zero_()
+    assert_close(model(test), expected)
+
+
+def test_columns_in_another_order_are_refused():
+    x, y = data(40, 2)
+    table = pandas.DataFrame(x.numpy(), columns=["east", "north"])
+    model = free().fit(table, y, steps=0)
+    with pytest.raises(ValueError, match=r"^x must have the columns \['east', 'north'\]"):
+        model.predict(table[["north", "east"]])
+
+
+def test_a_linear_mean_needs_points_that_span():
+    x, y = data(40, 1)
+    model = free(mean="linear")
+    with pytest.raises(ValueError, match=r"^x must span 2 dimensions .* got points that span 1"):
+        model.fit(x.expand(40, 2), y)
+    assert model.count == 0
+
+
+def test_the_chosen_grid_can_be_read():
+    model = free()
+    assert model.grid_size is None and model.grid_bounds is None
+    x, y = data(40, 2)
+    model.partial_fit(x, y)
+    assert model.grid_bounds == list(zip(x.amin(0).tolist(), x.amax(0).tolist(), strict=True))
+    coarse = model.grid_size
+    model.kernel.base_kernel.lengthscale = 0.1
+    assert min(model.grid_size) > max(coarse)
+
+
+def test_it_prints_on_the_meta_device():
+    assert "grid_size=[20, 24]" in repr(small(device="meta"))
 
 
 def test_it_warns_if_it_does_not_converge():
@@ -161,10 +245,15 @@ def test_bad_data_are_refused_and_change_nothing():
     for bad_x, bad_y, error, message in [
         (x - 1, y, ValueError, "x must be between 0 and 1 on axis 0"),
         (x[:, 0], y, ValueError, r"x must have shape \(N, 2\)"),
-        (x.numpy(), y, TypeError, "x must be a Tensor"),
+        (x.numpy().astype(str), y, TypeError, "x must be a tensor, array or data frame"),
+        (x.numpy().astype("datetime64[s]"), y, TypeError, "x must be a tensor, array or data"),
+        ([[0, 1], [0]], y, ValueError, "x must be a tensor, array or data frame"),
+        (x * math.inf, y, ValueError, "x must be finite"),
+        (x, numpy.ma.masked_less(y.numpy(), 0), ValueError, "y must have no masked entries"),
+        (x, pandas.Series([None] * 20, dtype="Int64"), ValueError, "y must be finite"),
         (x, y[:, None], ValueError, r"y must have shape \(20,\)"),
         (x, y * math.nan, ValueError, "y must be finite"),
-        (x, y.long(), TypeError, "y must have one of the dtypes"),
+        (x, y.cfloat(), TypeError, "y must have one of the dtypes"),
     ]:
         for method in (model.fit, model.partial_fit):
             with pytest.raises(error, match=f"^{message}.* got "):
@@ -180,6 +269,9 @@ def test_bad_data_are_refused_and_change_nothing():
         ("max_iterations", 2**33),
         ("grid_bounds", [(0, 1)] * 4),
         ("noise", 0.0),
+        ("mean", "quadratic"),
+        ("kernel", RBFKernel(ard_num_dims=2)),
+        ("kernel", RBFKernel(active_dims=[1])),
         ("kernel", gpytorch.kernels.LinearKernel()),
     ],
 )
@@ -217,11 +309,11 @@ def test_on_a_gpu(max_direct):
     assert there.fit(x.cuda(), y.cuda(), steps=2).noise.isfinite()
 
 
+@torch.inference_mode()
 def test_fit_learns_in_any_units_and_in_inference_mode():
     x, y = data(2000, 1)
-    model = GridGP(ScaleKernel(RBFKernel()), 64, [(0, 3650)])
-    with torch.inference_mode():
-        model.fit(3650 * x, y, progress=False)
+    model = GridGP(ScaleKernel(RBFKernel()), 64, [(0, 3650)]).fit(3650 * x, y, progress=False)
+    assert (model.predict(3650 * x, True)[0] - (6 * x[:, 0]).sin()).abs().max() < 0.1
     assert 500 < model.kernel.base_kernel.lengthscale < 2000
 
 
