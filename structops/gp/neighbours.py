@@ -137,7 +137,7 @@ class Vecchia(Posterior):
         numbers = torch.arange(self.count, device=self.gram.device)[:, None]
         return -2 * (self.U[1] * (self.U[0] == numbers)).sum(1).log().sum()
 
-# %% ../../nbs/gp/10_neighbours.ipynb #bc96ddc1
+# %% ../../nbs/gp/10_neighbours.ipynb #2713e2fa
 class ByNeighbours(Simulated):
     """By conjugate gradients on the points, with traces from so many `probes`."""
 
@@ -154,12 +154,8 @@ class ByNeighbours(Simulated):
         steps: int,
     ) -> None:
         super().__init__(prior, noise + missed, trend, len(points.y))
-        self.points, self.probes, self.own_noise, self.slack = (
-            points,
-            probes,
-            noise.item(),
-            missed,
-        )
+        self.points, self.probes = points, probes
+        self.own_noise, self.slack = noise.item(), missed / 10
         self.approximation = Vecchia(self.kernel, self.noise, trend, points)
         self.U = self.approximation.U[0].int(), self.approximation.U[1].detach()
         self.W = self.grid.weights(points.x)
