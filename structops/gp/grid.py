@@ -25,7 +25,7 @@ from ..interpolation.cubic import cubic_interpolation
 from ..interpolation.products import interp_matmul, interp_t_matmul
 from ..interpolation.statistics import band_indices, cubic_statistics
 
-# %% ../../nbs/gp/18_grid.ipynb #9d092632
+# %% ../../nbs/gp/18_grid.ipynb #5243e987
 @dataclass(frozen=True)
 class Grid:
     """`sizes` evenly spaced nodes on each axis, from the low to the high of its `bounds`."""
@@ -53,8 +53,8 @@ class Grid:
 
     @property
     def nodes(self) -> Tensor:
-        numbers = torch.cartesian_prod(*self.axes).view(len(self), -1)
-        return self.ends[0] + numbers * self.spacings
+        each = zip(self.ends[0], self.axes, self.spacings, strict=True)
+        return torch.cartesian_prod(*(low + axis * h for low, axis, h in each)).view(len(self), -1)
 
     def outside(self, x: Tensor) -> Tensor:
         """Which of the points (n, d) are beyond the bounds."""
@@ -224,7 +224,7 @@ def prior_draws(prior: GridPrior, count: int) -> Tensor:
         )
     return draws.flatten(0, 1)
 
-# %% ../../nbs/gp/18_grid.ipynb #ec1e8a72
+# %% ../../nbs/gp/18_grid.ipynb #45e9f79b
 class Statistics:
     """What `count` points say about a function on `grid`: a row of `sums` for each node."""
 
@@ -236,9 +236,11 @@ class Statistics:
 
     @staticmethod
     def sums_of(grid: Grid, x: Tensor, y: Tensor) -> Tensor:
-        """The `sums` of at least one point, (N, d), and their targets."""
+        """The `sums` of at least one point on the grid, (N, d), and their targets."""
         pairs = zip(x.split(2**20), y.split(2**20), strict=True)
-        parts = (cubic_statistics(grid.axes, grid.positions(p), t) for p, t in pairs)
+        each = zip(grid.bounds, grid.sizes, strict=True)
+        axes = [torch.linspace(*ends, n, dtype=x.dtype, device=x.device) for ends, n in each]
+        parts = (cubic_statistics(axes, points, targets) for points, targets in pairs)
         return reduce(Tensor.add_, parts)
 
     @classmethod
@@ -256,7 +258,7 @@ class Statistics:
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Wᵀ[y H] as rows, and [y H]ᵀ[y H], given the `features` (m, p) of the nodes."""
-        b = torch.cat([self.targets, self.times(features.T)])
+        b = torch.cat([self.targets, self.times(features.T)]) if features.numel() else self.targets
         products = b @ features
         first = torch.cat([self.squares[None], products[0]])
         return b, torch.cat([first[:, None], products], 1)

@@ -24,13 +24,14 @@ from .solvers import Limits, Plan
 from .stationary import AxisProduct, check_kernel, in_double
 from ..runtime.arguments import check_integer, check_number, check_type
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #27148776
+# %% ../../nbs/gp/04_grid_gp.ipynb #a6263fa6
 class Conditioned(Memory):
     """A kernel and a noise variance, with the posterior that they and the data give."""
 
     kernel: Kernel
     raw_noise: nn.Parameter
     max_iterations: int
+    _passed: tuple[Kernel, int | None] | None = None
 
     @property
     def noise(self) -> Tensor:
@@ -45,6 +46,11 @@ class Conditioned(Memory):
         with torch.no_grad():
             self.raw_noise.fill_(number + math.log(-math.expm1(-number)))
         self._noise_given = True
+
+    def _check_kernel(self, dims: int | None) -> None:
+        if self._passed != (self.kernel, dims):
+            check_kernel("kernel", self.kernel, dims)
+            self._passed = self.kernel, dims
 
     def _modelled(self, kernel: Kernel) -> Kernel:
         return AxisProduct(kernel) if self._along_axes else kernel
@@ -73,14 +79,14 @@ class Conditioned(Memory):
             }
         if self._cache.get("model") != model:
             data, kernel = self._cache["data"], in_double(self.kernel)
-            check_kernel("kernel", self.kernel, len(data.extents))
+            self._check_kernel(len(data.extents))
             plan = self._plan_for(kernel, self.noise, data, fitting=False)
             self._cache |= {"model": model, "plan": plan, "kernel": kernel, "posterior": None}
         return self._cache  # type: ignore[no-any-return]
 
     def _plan(self, data: Observations | None = None) -> Plan:
         plan: Plan = self._current(data)["plan"]
-        plan.data.regression  # noqa: B018  (it refuses points that leave a slope open)
+        plan.data.check_span()
         if plan.complaint:
             warnings.warn(plan.complaint, NumericalWarning, stacklevel=1)
         return plan
@@ -91,7 +97,7 @@ class Conditioned(Memory):
         """The posterior of y less an offset, and that offset."""
         with self._lock:
             if not self.count:
-                check_kernel("kernel", self.kernel, dims)
+                self._check_kernel(dims)
                 x, kernel = self.offset.new_zeros(0, dims), self._modelled(in_double(self.kernel))
                 return Exact(kernel, self.noise, Trend("zero", x.sum(0), x.sum(0)), x, x[:, 0]), 0.0
             known = self._current()
@@ -101,7 +107,7 @@ class Conditioned(Memory):
                 )
             return known["posterior"], self.offset.item()
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #1727213d
+# %% ../../nbs/gp/04_grid_gp.ipynb #96a8398c
 class Learning(Conditioned):
     """Takes data in, and learns from them."""
 
@@ -113,8 +119,7 @@ class Learning(Conditioned):
 
         def check() -> Tensor:
             own.extend(self._checked(x, y, forgetting))
-            if forgetting or not self.count:
-                check_kernel("kernel", self.kernel, own[0].shape[1])
+            self._check_kernel(own[0].shape[1])
             return self.offset.new_zeros(())
 
         self._processes.checked_sum("x and y", check, self.offset.device)
@@ -130,7 +135,7 @@ class Learning(Conditioned):
         chosen = pilot(x)
         rows = self._processes.gather(torch.cat([x[chosen], y[chosen, None]], 1))
         rows = rows[pilot(rows[:, :-1])]
-        (beta, spread), x = data.regression, rows[:, :-1]
+        (beta, spread), x = data.regression(), rows[:, :-1]
         y, trend = rows[:, -1] - data.trend(x) @ beta, data.trend
         if trend.kind == "linear" and len(y) < data.count:  # a pilot may leave a slope open
             trend = replace(trend, kind="constant")
@@ -153,7 +158,7 @@ class Learning(Conditioned):
                 plans.append(wanted)
                 search.climb(on_all)
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #99553217
+# %% ../../nbs/gp/04_grid_gp.ipynb #2f587e31
 class GridGP(Learning):
     """Gaussian process regression in 1 to 3 dimensions, on any number of points, in any units.
 
@@ -194,12 +199,14 @@ class GridGP(Learning):
         with torch.inference_mode(False):
             super().__init__(grid_size, grid_bounds, mean, max_direct, device, process_group)
             self.raw_noise = nn.Parameter(self.offset.clone())
-        check_kernel("kernel", kernel, self._dims())
+        check_type("kernel", kernel, Kernel)
         if kernel.batch_shape:
             raise ValueError(f"kernel must have no batch shape, got {tuple(kernel.batch_shape)}")
         self.max_iterations = check_integer("max_iterations", max_iterations, 1, 2**32)
         self.noise, self._noise_given = 0.1 if noise is None else noise, noise is not None
-        self.kernel = kernel if device is None else kernel.to(device)
+        self.kernel = kernel
+        self._check_kernel(self._dims())
+        kernel.to(device)
 
     def fit(self, x: Any, y: Any, *, steps: int = 500, progress: bool = True) -> "GridGP":
         """Forgets earlier data, takes points `x` (N, d) and targets `y` (N,), and learns.
@@ -214,7 +221,7 @@ class GridGP(Learning):
             points, targets, buffers = self._receive(x, y, forgetting=True)
             data = self._observations(buffers) if buffers["count"] else None
             if data:
-                data.regression  # noqa: B018  (it refuses points that leave a slope open)
+                data.check_span()
             self._keep(buffers, x, forgetting=True)
             if data and steps:
                 self._learn(data, points, targets - self.offset, steps, progress)

@@ -84,7 +84,7 @@ class Buffers(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_lock": threading.RLock()})
 
-# %% ../../nbs/gp/23_memory.ipynb #6149df97
+# %% ../../nbs/gp/23_memory.ipynb #209913ce
 class Memory(Buffers):
     """`GridGP` without its kernel."""
 
@@ -126,17 +126,18 @@ class Memory(Buffers):
         return as_points(x, self._dims(forgetting), self.count.device)
 
     def _checked(self, x: Any, y: Any, forgetting: bool) -> tuple[Tensor, Tensor]:
-        """This process's points and targets, as float64 copies."""
+        """This process's points and targets, in float64."""
         points = self._checked_points(x, forgetting).detach()
         if points.dim() != 2:
             raise shape_error("x", f"(N, {points.shape[-1]})", points)
         targets = as_targets(y, len(points), points.device).detach()
         _checked_sizes(self._size, points.shape[1])
         check_inside("x", points, self.bounds.unbind())
-        points = points.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-        if len(self.bounds):  # a point on a bound in its own dtype may be a hair outside it
-            points.clamp_(*self.bounds.unbind(1))
-        return points, targets.to(torch.float64, copy=True)
+        wide = points.double()
+        if len(self.bounds) and wide is not points:  # on a bound in float32 may be a hair outside
+            for axis, (low, high) in zip(wide.T, self.bounds.tolist(), strict=True):
+                axis.clamp_(low, high)
+        return wide, targets.double()
 
     def _fixed_grid(self) -> Grid | None:
         bounds = tuple((low, high) for low, high in self.bounds.tolist())
@@ -157,7 +158,7 @@ class Memory(Buffers):
         ):
             for name, rows in {"points": x, "targets": y}.items():
                 rows = processes.gather(rows)
-                new[name] = torch.cat([getattr(self, name), rows]) if before else rows
+                new[name] = torch.cat([getattr(self, name), rows] if before else [rows])
         if grid:
             old = self.statistics.flatten(0, -2)
             more = (

@@ -28,7 +28,7 @@ def add_statistics(sums: Tensor, count: int, moved: float, more: Tensor) -> Tens
     more[:, -1], more[0, -1] = 0, squares
     return more
 
-# %% ../../nbs/gp/22_observations.ipynb #919cdece
+# %% ../../nbs/gp/22_observations.ipynb #1b1b0287
 Bounds = tuple[tuple[float, float], ...]
 
 
@@ -96,15 +96,22 @@ class Observations:
         return self.count * max(1, float(len(counts) * (counts @ counts - own) / counts.sum() ** 2))
 
     @cached_property
+    def _gram(self) -> Tensor:
+        if self.fixed is not None and not self.whole:
+            return self.fixed.moments(self.trend(self.fixed.grid.nodes))[1]
+        columns = torch.cat([self.y[:, None], self.trend(self.x)], 1)
+        return columns.T @ columns
+
+    def check_span(self) -> None:
+        """Requires points that settle all of the trend's slopes."""
+        if self.trend.kind == "linear":
+            spanned = int(torch.linalg.matrix_rank(self._gram[1:, 1:], rtol=1e-13)) - 1
+            if spanned < len(self.extents):
+                expected = f'span {len(self.extents)} dimensions for mean="linear"'
+                raise ValueError(f"x must {expected}, got points that span {spanned}")
+
     def regression(self) -> tuple[Tensor, float]:
         """The trend's ordinary least squares coefficients, and the mean square of what is left."""
-        if self.fixed is not None and not self.whole:
-            gram = self.fixed.moments(self.trend(self.fixed.grid.nodes))[1]
-        else:
-            columns = torch.cat([self.y[:, None], self.trend(self.x)], 1)
-            gram = columns.T @ columns
-        if (rank := int(torch.linalg.matrix_rank(gram[1:, 1:], rtol=1e-13))) < len(gram) - 1:
-            expected = f'span {len(self.extents)} dimensions for mean="linear"'
-            raise ValueError(f"x must {expected}, got points that span {rank - 1}")
+        gram = self._gram
         beta = torch.linalg.solve(gram[1:, 1:], gram[1:, 0])
         return beta, max(0.0, (gram[0, 0] - gram[0, 1:] @ beta).item() / self.count)

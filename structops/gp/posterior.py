@@ -111,7 +111,7 @@ class Direct(InModes):
         freedom = len(self.modes) - self.inverse_factor.square().sum()
         return with_gradient(value, change + (self.count - freedom) * self.noise.log())
 
-# %% ../../nbs/gp/06_posterior.ipynb #eb83d348
+# %% ../../nbs/gp/06_posterior.ipynb #60be19db
 class Iterative(InModes, Windowed):
     """By preconditioned conjugate gradients, with traces from so many `probes`."""
 
@@ -128,17 +128,17 @@ class Iterative(InModes, Windowed):
         steps: int,
     ) -> None:
         super().__init__(prior, basis, data, noise, trend)
-        self.probes, self.P = (
-            probes,
-            1 + basis.values * (data.count / len(self.grid) / self.variance),
-        )
+        self.probes = probes
+        self.P = 1 + basis.values * (data.count / len(self.grid) / self.variance)
         self._solve = partial(
             conjugate_gradients, self._times, steps=steps, precondition=self.P.reciprocal().mul
         )
         self.condition(data)
 
     def _times(self, w: Tensor) -> Tensor:
-        return self.basis.reduce(self.data.times(self.basis.expand(w))).div_(self.variance).add_(w)
+        return w.add(
+            self.basis.reduce(self.data.times(self.basis.expand(w))), alpha=1 / self.variance
+        )
 
     def solve(self, b: Tensor, tolerance: float) -> tuple[Tensor, Tensor, Tensor]:
         beta = self.basis.reduce(b) / self.variance

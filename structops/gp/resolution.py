@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'missed', 'Resolution']
 
-# %% ../../nbs/gp/12_resolution.ipynb #11099f20
+# %% ../../nbs/gp/12_resolution.ipynb #ad0eecaf
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from gpytorch.kernels import Kernel
@@ -15,23 +16,27 @@ from torch import Tensor
 
 from .grid import Grid
 from .stationary import at_lags, summands, terms_separate
-from .toeplitz import grid_lags, multilevel
 
-# %% ../../nbs/gp/12_resolution.ipynb #498cd761
+# %% ../../nbs/gp/12_resolution.ipynb #57844def
+@cache
+def _cell(dims: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The lags that δ needs, in cells, and the coefficient of each."""
+    stencil = Grid(((-1.0, 2.0),) * dims, (4,) * dims, device)
+    places = stencil.spacings.new_tensor([[1, 3, 5], [3, 7, 1], [5, 1, 7], [7, 5, 3]])[:, :dims] / 8
+    w, nodes = stencil.rows(places), stencil.nodes
+    lags = [0 * places[:1], places[:, None] - nodes, nodes[:, None] - nodes]
+    shares = torch.cat([w.new_ones(1), -2 * w.flatten() / len(w), (w.T @ w).flatten() / len(w)])
+    distinct, which = torch.cat([t.flatten(0, -2) for t in lags]).unique(dim=0, return_inverse=True)
+    return distinct, shares.new_zeros(len(distinct)).index_add(0, which, shares)
+
+
 @torch.no_grad()
 def missed(kernel: Kernel, spacings: Tensor) -> Tensor:
     """δ for each of the grids with these `spacings` (..., d)."""
-    dims = spacings.shape[-1]
-    stencil = Grid(((-1.0, 2.0),) * dims, (4,) * dims, spacings.device)
-    places = spacings.new_tensor([[1, 3, 5], [3, 7, 1], [5, 1, 7], [7, 5, 3]])[:, :dims] / 8
-    w = stencil.rows(places)
-    lags = (places[:, None] - stencil.nodes).flatten(0, 1), grid_lags([4] * dims, w.new_ones(dims))
-    values = at_lags(kernel, torch.cat([lags[0], lags[1].flatten(0, -2)]) * spacings[..., None, :])
-    K = multilevel(values[..., w.numel() :].unflatten(-1, [7] * dims), dims)
-    cross = values[..., : w.numel()] @ w.flatten()
-    return (K[..., 0, 0] + ((w @ K * w).sum((-2, -1)) - 2 * cross) / len(w)).clamp(min=0)
+    lags, shares = _cell(spacings.shape[-1], spacings.device)
+    return (at_lags(kernel, lags * spacings[..., None, :]) @ shares).clamp(min=0)
 
-# %% ../../nbs/gp/12_resolution.ipynb #87ac7452
+# %% ../../nbs/gp/12_resolution.ipynb #624bf906
 MOST_NUMBERS = 2**26  # in the statistics of a chosen grid
 
 
@@ -42,7 +47,9 @@ class Resolution:
         self.kernel, self.extents, self.dims, self.crowd = kernel, extents, len(extents), crowd
         self.peak = at_lags(kernel, 0 * extents).item()
         self._cells = (3 * 2 ** (torch.arange(24 * 3).to(extents) / 3)).round()
-        each = missed(kernel, torch.diag(extents)[:, None] / self._cells[:, None])
+        lags, shares = _cell(1, extents.device)
+        steps = torch.diag(extents)[:, None] / self._cells[:, None]  # along one axis at a time
+        each = at_lags(kernel, lags * steps[..., None, :]).detach() @ shares
         self._each = each.flip(1).cummax(1).values.flip(1)  # a period can hide from one grid
         errors = self.peak * 0.5 ** torch.arange(50).to(extents)
         each_cell = crowd / self._cells_for(errors).prod(1)

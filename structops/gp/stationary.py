@@ -41,7 +41,7 @@ def at_lags(kernel: Kernel, lags: Tensor, **params: Any) -> Tensor:
     values = torch.cat([each(part) for part in parts], -1)
     return values.view(values.shape[:-1] + lags.shape[:-1])
 
-# %% ../../nbs/gp/17_stationary.ipynb #e640b99b
+# %% ../../nbs/gp/17_stationary.ipynb #82428869
 def check_kernel(name: str, kernel: Any, dims: int | None = None) -> None:
     """Requires a stationary GPyTorch kernel, for `dims` coordinates if that is known."""
     check_type(name, kernel, Kernel)
@@ -64,6 +64,8 @@ def check_kernel(name: str, kernel: Any, dims: int | None = None) -> None:
     if dims is not None and kernel.ard_num_dims not in (None, dims):
         got = f"{kernel.ard_num_dims}"
         raise ValueError(f"{name} must have ard_num_dims={dims}, as the points have, got {got}")
+    if type(kernel) in (gpytorch.kernels.RBFKernel, gpytorch.kernels.MaternKernel):
+        return None
     if dims is None and not type(kernel).__module__.startswith("gpytorch."):
         return None  # it may need a certain dimension, and is tried once that is known
     if not _moves_with_points(kernel, dims or kernel.ard_num_dims or 1):

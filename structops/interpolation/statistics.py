@@ -17,7 +17,7 @@ from ..runtime.arguments import check_alike, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Spec
 
-# %% ../../nbs/interpolation/06_statistics.ipynb #5f113f5b
+# %% ../../nbs/interpolation/06_statistics.ipynb #1151356f
 def _offsets(sizes: Sequence[int], steps: Tensor) -> Tensor:
     """The flat offset of every combination of `steps` along the axes."""
     total = steps.new_zeros(1)
@@ -29,7 +29,8 @@ def _offsets(sizes: Sequence[int], steps: Tensor) -> Tensor:
 def band_indices(sizes: Sequence[int], device: torch.device) -> Tensor:
     """With these as `indices`, the band is a sparse matrix for `interp_matmul`."""
     count, offsets = math.prod(sizes), _offsets(sizes, torch.arange(-3, 4, device=device))
-    return (torch.arange(count, device=device)[:, None] + offsets).clamp(0, count - 1).int()
+    rows = torch.arange(count, dtype=torch.int32, device=device)
+    return (rows[:, None] + offsets.int()).clamp_(0, count - 1)
 
 
 def _derivation(
