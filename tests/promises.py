@@ -45,7 +45,7 @@ def signatures():
                 ours = base.__module__.startswith("structops")
                 for method, function in vars(base).items() if ours else ():
                     function = getattr(function, "__func__", function)
-                    if inspect.isfunction(function) and not re.match("_|extra_repr", method):
+                    if inspect.isfunction(function) and not re.match("_|.*extra_", method):
                         found[f"{name}.{method}"] = signature(function)
     [commands] = [action.choices for action in _parser()._actions if action.choices]
     for name, command in commands.items():

@@ -107,8 +107,67 @@ class Conditioned(Memory):
                 )
             return known["posterior"], self.offset.item()
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #96a8398c
-class Learning(Conditioned):
+# %% ../../nbs/gp/04_grid_gp.ipynb #f14a88df
+class Predicting(Conditioned):
+    """What can be asked of the posterior."""
+
+    def predict(self, x: Any, return_std: bool = False) -> Any:
+        """The posterior mean at any `x` (..., d), and with `return_std` its standard deviation too.
+
+        The deviation is the function's: it includes the mean's uncertainty, and not the noise. For
+        a tensor, results have its dtype, and the mean is differentiable in it. For anything else
+        they are NumPy arrays in float64.
+        """
+        check_type("return_std", return_std, bool)
+        points = self._checked_points(x)
+        posterior, offset = self._posterior(points.shape[-1])
+        flat = points.flatten(0, -2).double()
+        if points.dtype != flat.dtype and len(self.bounds):  # what rounds to a bound is on it
+            inside = flat.detach().clamp(*self.bounds.unbind(1))
+            flat = flat + (inside - flat.detach()).where(inside.float() == flat, 0)
+        results = [posterior.mean(flat) + offset]
+        if return_std:
+            results.append(posterior.variances(flat.detach()).sqrt())
+        dtype = x.dtype if isinstance(x, Tensor) and x.is_floating_point() else torch.float64
+        shaped = [result.view(points.shape[:-1]).to(dtype) for result in results]
+        found = shaped if isinstance(x, Tensor) else [t.numpy(force=True) for t in shaped]
+        return tuple(found) if return_std else found[0]
+
+    def forward(self, x: Any, return_std: bool = False) -> Any:
+        """`predict`."""
+        return self.predict(x, return_std)
+
+    def log_marginal_likelihood(self) -> Tensor:
+        """log p(y) of all the data at the estimated mean, summed. It has a first derivative."""
+        with self._lock:
+            if not self.count:
+                return 0 * self.noise
+            return self._plan().likelihood(self._modelled(in_double(self.kernel)), self.noise)[0]
+
+    def _grid(self) -> Any:
+        with self._lock:
+            return self._fixed_grid() or (self._current()["plan"].grid if self.count else None)
+
+    @property
+    def grid_size(self) -> list[int] | None:
+        """The nodes on each axis, given or chosen. It is None until they are known."""
+        return list(grid.sizes) if (grid := self._grid()) else None
+
+    @property
+    def grid_bounds(self) -> list[tuple[float, float]] | None:
+        """The grid's ends, likewise."""
+        return list(grid.bounds) if (grid := self._grid()) else None
+
+    def extra_repr(self) -> str:
+        """The mean, the grid as far as it was given, and the number of points seen."""
+        size = list(self.statistics.shape[:-1]) or self._size
+        shown = f"mean={self._mean!r}, grid_size={size}" + ", along_axes=True" * self._along_axes
+        if self.count.is_meta:
+            return shown
+        return f"{shown}, grid_bounds={self.bounds.tolist() or None}, points={int(self.count)}"
+
+# %% ../../nbs/gp/04_grid_gp.ipynb #dd05960b
+class Learning(Predicting):
     """Takes data in, and learns from them."""
 
     def _receive(
@@ -158,7 +217,7 @@ class Learning(Conditioned):
                 plans.append(wanted)
                 search.climb(on_all)
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #2f587e31
+# %% ../../nbs/gp/04_grid_gp.ipynb #54070dd1
 class GridGP(Learning):
     """Gaussian process regression in 1 to 3 dimensions, on any number of points, in any units.
 
@@ -237,58 +296,3 @@ class GridGP(Learning):
         with self._lock, torch.inference_mode(False):
             self._keep(self._receive(x, y, forgetting=False)[2], x, forgetting=False)
         return self
-
-    def predict(self, x: Any, return_std: bool = False) -> Any:
-        """The posterior mean at any `x` (..., d), and with `return_std` its standard deviation too.
-
-        The deviation is the function's: it includes the mean's uncertainty, and not the noise. For
-        a tensor, results have its dtype, and the mean is differentiable in it. For anything else
-        they are NumPy arrays in float64.
-        """
-        check_type("return_std", return_std, bool)
-        points = self._checked_points(x)
-        posterior, offset = self._posterior(points.shape[-1])
-        flat = points.flatten(0, -2).double()
-        if points.dtype != flat.dtype and len(self.bounds):  # what rounds to a bound is on it
-            inside = flat.detach().clamp(*self.bounds.unbind(1))
-            flat = flat + (inside - flat.detach()).where(inside.float() == flat, 0)
-        results = [posterior.mean(flat) + offset]
-        if return_std:
-            results.append(posterior.variances(flat.detach()).sqrt())
-        dtype = x.dtype if isinstance(x, Tensor) and x.is_floating_point() else torch.float64
-        shaped = [result.view(points.shape[:-1]).to(dtype) for result in results]
-        found = shaped if isinstance(x, Tensor) else [t.numpy(force=True) for t in shaped]
-        return tuple(found) if return_std else found[0]
-
-    def forward(self, x: Any, return_std: bool = False) -> Any:
-        """`predict`."""
-        return self.predict(x, return_std)
-
-    def log_marginal_likelihood(self) -> Tensor:
-        """log p(y) of all the data at the estimated mean, summed. It has a first derivative."""
-        with self._lock:
-            if not self.count:
-                return 0 * self.noise
-            return self._plan().likelihood(self._modelled(in_double(self.kernel)), self.noise)[0]
-
-    def _grid(self) -> Any:
-        with self._lock:
-            return self._fixed_grid() or (self._current()["plan"].grid if self.count else None)
-
-    @property
-    def grid_size(self) -> list[int] | None:
-        """The nodes on each axis, given or chosen. It is None until they are known."""
-        return list(grid.sizes) if (grid := self._grid()) else None
-
-    @property
-    def grid_bounds(self) -> list[tuple[float, float]] | None:
-        """The grid's ends, likewise."""
-        return list(grid.bounds) if (grid := self._grid()) else None
-
-    def extra_repr(self) -> str:
-        """The mean, the grid as far as it was given, and the number of points seen."""
-        size = list(self.statistics.shape[:-1]) or self._size
-        shown = f"mean={self._mean!r}, grid_size={size}" + ", along_axes=True" * self._along_axes
-        if self.count.is_meta:
-            return shown
-        return f"{shown}, grid_bounds={self.bounds.tolist() or None}, points={int(self.count)}"
