@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CoarseSpace', 'coarse_space', 'TwoLevel']
 
-# %% ../../nbs/gp/09_coarse.ipynb #5b8b61f5
+# %% ../../nbs/gp/09_coarse.ipynb #3cc952b7
 import math
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .conjugate import conjugate_gradients, mean_and_error
-from .deviations import Windowed
+from .deviations import SIMULATIONS, Windowed
 from .grid import Coarsening, Grid, GridPrior, Statistics
 from .kriging import Trend, cholesky, with_gradient
 from .stationary import at_lags
@@ -54,7 +54,7 @@ def coarse_space(data: Statistics) -> CoarseSpace:
         _SPACES[data] = CoarseSpace(data)
     return _SPACES[data]
 
-# %% ../../nbs/gp/09_coarse.ipynb #57a1faf3
+# %% ../../nbs/gp/09_coarse.ipynb #78c0d131
 def _dot(u: Tensor, v: Tensor) -> Tensor:
     return torch.linalg.vecdot(u.chunk(2, 1)[0], v.chunk(2, 1)[1])  # type: ignore[no-any-return]
 
@@ -111,12 +111,26 @@ class TwoLevel(Windowed):
         found, residual, _ = self._solve(k, 1e-3, offset=-before)
         return before - _dot(k + residual, found)
 
+    def _probes(self, white: Tensor) -> Tensor:
+        """Rows with the covariance P."""
+        within = self.space.reduce(self.data.times(white))
+        return self._pair(white + self.space.expand(within @ (self.factor - self.identity).T))
+
+    def simulate(self, first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        z, vectors = (
+            self._probes(self.data.white(SIMULATIONS)[first : first + count]),
+            list[Tensor](),
+        )
+        alpha = self._solve(z, 4.0, vectors=vectors)[2].inverse_root(vectors)
+        a = alpha.chunk(2, 1)[1] / math.sqrt(self.variance)
+        on_grid = self.prior.times(a)
+        return self.data.times(on_grid) + self.variance * a, a, on_grid
+
     def log_det(self) -> Tensor:
         space, samples, change = self.space, [], self.noise.new_zeros(())
         weights = self.identity - self.shrink
         for white in self.data.white(self.probes).split(max(1, 2**19 // len(self.grid))):
-            within = space.reduce(self.data.times(white))
-            z = self._pair(white + space.expand(within @ (self.factor - self.identity).T))
+            z = self._probes(white)
             found, _, run = self._solve(z, 1.0)
             samples.append(run.logarithms())
             image = self._precondition(z).chunk(2, 1)[1]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_DENSE', 'weighted_statistics', 'ByPoints', 'Solved', 'OnGrid', 'Models', 'Added', 'Process']
 
-# %% ../../nbs/gp/20_conditioning.ipynb #ae8e5b81
+# %% ../../nbs/gp/20_conditioning.ipynb #22161740
 import itertools
 import math
 from collections.abc import Callable
@@ -23,7 +23,6 @@ from .modes import Basis, Joined, modes_of
 from .posterior import Direct, InModes
 from .solvers import Limits, on_statistics
 from .stationary import at_lags, in_double
-from .toeplitz import grid_lags, multilevel
 from ..interpolation.products import interp_matmul, interp_t_matmul
 
 # %% ../../nbs/gp/20_conditioning.ipynb #4dc8a99b
@@ -40,7 +39,7 @@ def weighted_statistics(grid: Grid, x: Tensor, y: Tensor, weights: Tensor) -> St
     sums[0, -1] = weights @ y.square()
     return Statistics(grid, sums, len(y))
 
-# %% ../../nbs/gp/20_conditioning.ipynb #cc6ef518
+# %% ../../nbs/gp/20_conditioning.ipynb #d0d386a2
 MOST_DENSE = 4096  # points whose covariance is factored
 
 
@@ -73,9 +72,7 @@ class ByPoints(GridPosterior):
             cross, before = self.prior.cross(x[part], outside[part])
             total[part] = before - self.white(cross).square().sum(1)
         for part in (~apart).nonzero()[:, 0].split(2**16) if not apart.all() else ():
-            near = at_lags(self.kernel, grid_lags([4] * self.prior.dims, self.grid.spacings))
-            w = self.grid.weights(x[part])[1]
-            total[part] = (w @ multilevel(near, self.prior.dims) * w).sum(1)
+            total[part] = self.prior.variances(x[part])
             for rows in self.R.split(min(128, max(1, 2**21 // len(self.grid)))):
                 root = self.prior.times(interp_t_matmul(*self.W, rows.T, len(self.grid)).T)
                 total[part] -= self.grid.interpolate(root, x[part]).square().sum(1)

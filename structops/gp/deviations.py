@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIMULATIONS', 'Local', 'WINDOWS', 'GridPosterior', 'Simulated', 'window_kriging', 'Windowed']
 
-# %% ../../nbs/gp/11_deviations.ipynb #f307ebcd
+# %% ../../nbs/gp/11_deviations.ipynb #1e1faa5c
 import math
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,8 +13,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .grid import Coarsening, Grid, GridPrior, Statistics, Surroundings, prior_draws
+from .grid import Coarsening, Grid, GridPrior, Statistics, Surroundings
 from .kriging import Posterior, Trend
+from .stationary import at_lags
 
 # %% ../../nbs/gp/11_deviations.ipynb #74b109f4
 class GridPosterior(Posterior):
@@ -83,7 +84,7 @@ class Simulated(GridPosterior):
             found[left] = torch.cat([self.solved_variances(p) for p in self.grid.chunks(x[left])])
         return found
 
-# %% ../../nbs/gp/11_deviations.ipynb #2050c6b7
+# %% ../../nbs/gp/11_deviations.ipynb #a1f13f86
 def window_kriging(
     prior: GridPrior,
     data: Statistics,
@@ -94,28 +95,28 @@ def window_kriging(
     outside: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The variances at `x` given Rᵀb, and the predictions from each row of `b`."""
-    rows, chunk = [], max(16, 2**19 // len(prior.grid))
+    grid, rows, columns = prior.grid, [], []
+    chunk = max(16, 2**18 // len(grid))
     for unit in torch.eye(R.size, dtype=x.dtype, device=x.device).split(chunk):
         v = R.expand(unit)
-        rows.append(R.reduce(data.times(prior.times(data.times(v)) + noise * v)))
-    B = torch.cat(rows)
+        with_nodes = prior.times(data.times(v))  # of these entries of Rᵀb
+        rows.append(R.reduce(data.times(with_nodes + noise * v)))
+        columns.append(grid.interpolate(with_nodes, x))
+    B, cross, before = torch.cat(rows), torch.cat(columns, 1), prior.variances(x)
+    for part in outside.nonzero()[:, 0].split(chunk) if outside.any() else ():
+        cross[part] = R.reduce(data.times(prior.at_nodes(x[part])))
+        before[part] = at_lags(prior.kernel, 0 * x[0])
     seen = B.diagonal() > 1e-20 * B.diagonal().max()
     B = B[seen][:, seen]
-    B.diagonal().mul_(1 + 1e-11)  # sums over the same few points are dependent
+    B.diagonal().mul_(1 + 1e-12)  # sums over the same few points are dependent
     factor, failed = torch.linalg.cholesky_ex(B)
+    both = torch.cat([cross, R.reduce(b)]).T[seen]
+    gains, data_sets = torch.linalg.solve_triangular(factor, both, upper=False).split(
+        [len(x), len(b)], 1
+    )
+    return before - gains.square().sum(0) * (math.nan if failed else 1), gains.T @ data_sets
 
-    def whitened(v: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(factor, R.reduce(v).T[seen], upper=False)  # type: ignore[no-any-return]
-
-    variances, predictions, simulated = [], [], whitened(b)
-    for part, beyond in zip(x.split(chunk), outside.split(chunk), strict=True):
-        cross, before = prior.cross(part, beyond)
-        gains = whitened(data.times(cross))
-        variances.append(before - gains.square().sum(0))
-        predictions.append(gains.T @ simulated)
-    return torch.cat(variances) * (math.nan if failed else 1), torch.cat(predictions)
-
-# %% ../../nbs/gp/11_deviations.ipynb #dbd7d5a1
+# %% ../../nbs/gp/11_deviations.ipynb #545c62f7
 WINDOWS = {1: (128, 64), 2: (16, 8), 3: (4, 3)}  # a core and its margin, in coarse cells
 
 
@@ -134,21 +135,35 @@ class Windowed(Simulated):
         self.weights, self.on_grid, explained = self.solve(b, 1e-4)
         self.gram = squares / self.variance - (explained + explained.T) / 2
 
+    def simulate(self, first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """b, a and K a for so many of the simulated data sets."""
+        raise NotImplementedError
+
     @cached_property
     def _simulation(self) -> tuple[Tensor, ...]:
-        noise = self.data.white(SIMULATIONS) * math.sqrt(self.variance)
-        b = self.data.times(prior_draws(self.prior, SIMULATIONS) + noise)
-        parts = [self.solve(part, 4.0)[:2] for part in b.split(max(1, 2**18 // len(self.grid)))]
-        return b, *(torch.cat(each) for each in zip(*parts, strict=True))
+        step = max(1, 2**17 // len(self.grid))
+        parts = [self.simulate(i, min(step, SIMULATIONS - i)) for i in range(0, SIMULATIONS, step)]
+        return tuple(torch.cat(each) for each in zip(*parts, strict=True))
+
+    @cached_property
+    def _strides(self) -> list[int]:
+        """The cells of R to try. The first gives it two nodes a side to a degree of freedom."""
+        freedom = torch.linalg.vecdot(*self._simulation[1:]).mean().item()
+        first = (len(self.grid) / max(1, freedom)) ** (1 / self.prior.dims) / 2
+        widest = math.ceil(max(self.grid.sizes) / (2 * WINDOWS[self.prior.dims][0]))
+        factors = 1, 2, 1 / 2, 4, 1 / 4, 8, 1 / 8, 16
+        return list(dict.fromkeys(min(widest, max(1, int(first * f))) for f in factors))
 
     def simulated(self, x: Tensor) -> Tensor:
         return self.evaluate(self._simulation[1], self._simulation[2], x)
 
     def nearby(self, x: Tensor, level: int) -> Iterator[Local]:
-        grid, stride = self.grid, 2**level
-        core, margin = (stride * cells for cells in WINDOWS[len(grid.sizes)])
-        if level and (core + 2 * margin) // 2 >= 2 * max(grid.sizes):
+        if level >= len(self._strides):
             return
+        grid, stride = self.grid, self._strides[level]
+        core, margin = (stride * cells for cells in WINDOWS[len(grid.sizes)])
+        if max(grid.sizes) <= core + 2 * margin:  # one window for all
+            core = max(grid.sizes)
         tiles, places = (grid.positions(x) // core).long().unique(dim=0, return_inverse=True)
         groups = places.argsort().split(places.bincount().tolist())
         for tile, group in sorted(
@@ -162,10 +177,11 @@ class Windowed(Simulated):
                 for reach in (margin, margin + 3)
             )
             sizes = tuple(max(4, (stop - start - 1) // stride + 1) for start, stop in inner)
-            data, points = self.data.part(outer), x[group]
+            data = self.data.part(outer)
             if math.prod(sizes) * len(data.grid) > 100 * len(group) * len(grid):  # solves cost less
                 continue
             R = Coarsening(Grid(grid.part(inner).bounds, sizes, grid.device), data.grid)
             b = self._simulation[0].unflatten(1, grid.sizes)[(..., *(slice(*s) for s in outer))]
             window = GridPrior(self.kernel, data.grid), data, self.variance, R, b.flatten(1)
-            yield group, *window_kriging(*window, points, grid.outside(points))
+            for part in group.split(2**15):
+                yield part, *window_kriging(*window, x[part], grid.outside(x[part]))

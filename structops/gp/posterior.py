@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InModes', 'Direct', 'Iterative']
 
-# %% ../../nbs/gp/06_posterior.ipynb #0ebc1534
+# %% ../../nbs/gp/06_posterior.ipynb #3e2a9ab5
 import math
 from functools import cached_property, partial
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .conjugate import conjugate_gradients, mean_and_error
-from .deviations import GridPosterior, Windowed
-from .grid import GridPrior, Statistics, settled
+from .deviations import SIMULATIONS, GridPosterior, Windowed
+from .grid import GridPrior, Statistics, seeded_normal, settled
 from .kriging import Trend, cholesky, with_gradient
 from .modes import Basis, Joined
 from .stationary import at_lags
@@ -111,7 +111,7 @@ class Direct(InModes):
         freedom = len(self.modes) - self.inverse_factor.square().sum()
         return with_gradient(value, change + (self.count - freedom) * self.noise.log())
 
-# %% ../../nbs/gp/06_posterior.ipynb #60be19db
+# %% ../../nbs/gp/06_posterior.ipynb #30263bbe
 class Iterative(InModes, Windowed):
     """By preconditioned conjugate gradients, with traces from so many `probes`."""
 
@@ -144,6 +144,12 @@ class Iterative(InModes, Windowed):
         beta = self.basis.reduce(b) / self.variance
         w, residual, _ = self._solve(beta, tolerance)
         return *self.from_modes(b, w), (beta + residual) @ w.T
+
+    def simulate(self, first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        w = seeded_normal((count, len(self.P)), self.grid.device, 100 + first)
+        noise = self.data.white(SIMULATIONS)[first : first + count] * math.sqrt(self.variance)
+        b = self.data.times(self.basis.expand(w) + noise)
+        return b, *self.solve(b, 4.0)[:2]
 
     def solved_variances(self, x: Tensor) -> Tensor:
         s, rest = self.variance_terms(x)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Limits', 'on_statistics', 'Plan']
 
-# %% ../../nbs/gp/13_solvers.ipynb #be4c251f
+# %% ../../nbs/gp/13_solvers.ipynb #2ac583be
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from gpytorch.kernels import Kernel
@@ -56,7 +56,7 @@ def on_statistics(
         return Iterative(prior, basis, *rest)
     return TwoLevel(prior, coarse_space(data), *rest)
 
-# %% ../../nbs/gp/13_solvers.ipynb #0a6c741a
+# %% ../../nbs/gp/13_solvers.ipynb #a5c16a2f
 class Plan:
     """A grid and a solver that suit this kernel and noise. `complaint` is a warning, or empty."""
 
@@ -66,14 +66,17 @@ class Plan:
         sizes = data.sizes or resolution.choose(limits.fitting)
         self.grid = Grid(data.bounds, sizes, data.extents.device)
         self.missed, self.shape = resolution.missed(sizes), resolution.sizes(0.03)
-        self.method = self._method(kernel, noise, self.missed / resolution.variance)
+        share = self.missed / resolution.variance * (self.missed > 1e-13 * resolution.peak)
+        self.method = self._method(kernel, noise, share)
+        if self.method == "statistics" and not (data.sizes or terms_separate(kernel, len(sizes))):
+            # Dense data average the grid's error away, so a coarser one will do.
+            self.grid = min(self.grid, replace(self.grid, sizes=resolution.sizes(0.01)), key=len)
         # Otherwise the grid would spoil Vecchia's likelihood, rather than correct it.
-        self.corrected = self.missed < max(0.02 * noise, 0.01 * resolution.variance)
-        allowed = (0.3 if self.method == "neighbours" else 0.1) * resolution.variance
-        coarse = self.missed > max(
-            allowed, (0.02 if self.method == "exact" else 1e-13) * resolution.peak
+        self.corrected = self.missed < 0.02 * noise or share < 0.01
+        coarse = {"exact": self.missed > 0.02 * resolution.peak, "neighbours": False}
+        self.complaint = (
+            self._complaint(share) if share > 0.1 and coarse.get(self.method, True) else ""
         )
-        self.complaint = self._complaint(resolution) if coarse else ""
 
     @torch.no_grad()
     def _method(self, kernel: Kernel, noise: float, share: float) -> str:
@@ -81,6 +84,8 @@ class Plan:
         few = data.whole and data.count <= most
         if few and not (data.sizes and share < 1e-3 and data.count > 512):
             return "exact"
+        if share > 0.3 and not data.sizes:
+            return "local"
         if not few and (not data.whole or data.count >= 4 * nodes or nodes <= most):
             return "statistics"
         precision = data.crowd / nodes / noise
@@ -95,11 +100,13 @@ class Plan:
             sparse = bool(data.crowd < 4 * (1 - 1 / (1 + precision * basis.values)).sum())
         else:
             sparse = screens(kernel, noise, data.x, data.extents / data.x.new_tensor(self.shape))
-        return "neighbours" if sparse else "statistics"
+        return "statistics" if not sparse else "local" if share > 0.3 else "neighbours"
 
-    def _complaint(self, resolution: Resolution) -> str:
-        share, sizes = self.missed / resolution.variance, list(self.grid.sizes)
+    def _complaint(self, share: float) -> str:
+        sizes = list(self.grid.sizes)
         harm = f"it misses {share:.2g} times the posterior variance, so intervals are too narrow"
+        if self.method == "local":
+            harm = "each prediction uses 256 neighbours alone, and is less sure than it could be"
         if self.method == "exact":
             if not self.data.sizes:
                 return ""
@@ -115,7 +122,7 @@ class Plan:
     def serves(self, other: "Plan") -> bool:
         """Whether this plan is about as good as the `other`."""
         pairs = zip(self.grid.sizes, other.grid.sizes, strict=True)
-        if self.method != other.method or self.method == "exact":
+        if self.method != other.method or self.method in ("exact", "local"):
             return self.method == other.method
         if self.method == "neighbours" and not (self.corrected and other.corrected):
             return not self.corrected
@@ -126,6 +133,8 @@ class Plan:
         data, limits = self.data, self.limits
         if self.method == "exact":
             return Exact(kernel, noise, data.trend, data.x, data.y)
+        if self.method == "local":
+            return Vecchia(kernel, noise, data.trend, data.neighbourhoods(self.shape))
         prior = GridPrior(kernel, self.grid)
         if self.method == "statistics":
             return on_statistics(prior, data.statistics(self.grid), noise, data.trend, limits)

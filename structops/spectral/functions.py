@@ -55,7 +55,7 @@ def slopes(arguments: Tensor, function: int) -> Tensor:
         return (-root * root.mT).reciprocal() / total
     return total.masked_fill(total == 0, math.inf).reciprocal()
 
-# %% ../../nbs/spectral/04_functions.ipynb #5d234244
+# %% ../../nbs/spectral/04_functions.ipynb #eb1308c6
 def arguments_of(
     values: Tensor, V: Tensor, f: int, eps: float, slack: float, trusted: bool
 ) -> Tensor:
@@ -68,7 +68,7 @@ def arguments_of(
         return torch.maximum(values.clamp(min=0) + eps, noise)
     x = clamped(values, slack) + eps
     if f == SQRT or eps > 0:
-        return x.masked_fill(x <= noise, eps)
+        return torch.where(x <= noise, x.new_zeros(()) + eps, x)
     singular = x <= (4 * factor + slack * slack) * scales + reach
     return x + nan_where(singular.any(-1, keepdim=True), x)
 

@@ -111,7 +111,7 @@ def _fits(device: str) -> Contenders:
         "10⁵ points": partial(fit, *line(10**5, device)),
     }
 
-# %% ../../nbs/tools/21_gp_cases.ipynb #fdea02c2
+# %% ../../nbs/tools/21_gp_cases.ipynb #250b32d1
 def _whole_job(count: int) -> Contenders:
     from gpytorch.kernels import MaternKernel, ScaleKernel
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
@@ -122,7 +122,7 @@ def _whole_job(count: int) -> Contenders:
 
     def error(model: Callable[[], Any]) -> Any:
         mean, _ = model().predict(test[:10_000], return_std=True)
-        return (mean - truth[:10_000]).std()
+        return torch.from_numpy(mean - truth[:10_000]).square().mean().sqrt()
 
     kernel = 1.0 * kernels.Matern(0.05, nu=1.5) + kernels.WhiteKernel(0.01)
     models = {
