@@ -28,7 +28,7 @@ def add_statistics(sums: Tensor, count: int, moved: float, more: Tensor) -> Tens
     more[:, -1], more[0, -1] = 0, squares
     return more
 
-# %% ../../nbs/gp/22_observations.ipynb #1b1b0287
+# %% ../../nbs/gp/22_observations.ipynb #365b4eea
 Bounds = tuple[tuple[float, float], ...]
 
 
@@ -79,15 +79,32 @@ class Observations:
         return self._neighbourhoods
 
     @cached_property
+    def _sample(self) -> Tensor:
+        chosen = numpy.random.default_rng(0).choice(self.count, min(self.count, 2**15), False)
+        return self.x[torch.from_numpy(chosen)]
+
+    def company(self, cells: Tensor) -> Tensor:
+        """The points in a cell around a well-placed one, for rising numbers of `cells` (n, d)."""
+        even = self.crowd / cells.prod(1)
+        if not self.whole:
+            return even
+        apart = (self._sample[:16, None] - self._sample).abs() / self.extents
+        widths = (0.5 / cells).flip(0).T.contiguous()
+        each = [torch.searchsorted(w, apart[..., a].contiguous()) for a, w in enumerate(widths)]
+        finest = torch.stack(each).amax(0)  # the first cell, from the fine end, that holds both
+        counts = torch.stack([row.bincount(minlength=len(cells) + 1) for row in finest]).cumsum(1)
+        others = (counts[:, :-1].flip(1) - 1).double().quantile(0.75, 0)
+        return even.maximum(others * (others > 3) * self.count / len(self._sample))
+
+    @cached_property
     def crowd(self) -> float:
         """How many points would fill the bounds at the density that a typical one has around it."""
         if self.fixed is not None and not self.whole:
             band = self.fixed.band[1]
             counts, own = band.sum(1), band[:, band.shape[1] // 2].sum()
         else:
-            chosen = numpy.random.default_rng(0).choice(self.count, min(self.count, 2**15), False)
-            side = math.ceil((len(chosen) / 16) ** (1 / len(self.extents)))
-            places = (self.x[torch.from_numpy(chosen)] - self.trend.centre) / self.extents + 0.5
+            side = math.ceil((len(self._sample) / 16) ** (1 / len(self.extents)))
+            places = (self._sample - self.trend.centre) / self.extents + 0.5
             boxes = (places * side).long().clamp(0, side - 1) * side ** torch.arange(
                 len(self.extents)
             ).to(places.device)

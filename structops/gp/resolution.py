@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'missed', 'Resolution']
 
-# %% ../../nbs/gp/12_resolution.ipynb #ad0eecaf
+# %% ../../nbs/gp/12_resolution.ipynb #ca1a7644
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -15,6 +15,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .grid import Grid
+from .observations import Observations
 from .stationary import at_lags, summands, terms_separate
 
 # %% ../../nbs/gp/12_resolution.ipynb #57844def
@@ -36,15 +37,16 @@ def missed(kernel: Kernel, spacings: Tensor) -> Tensor:
     lags, shares = _cell(spacings.shape[-1], spacings.device)
     return (at_lags(kernel, lags * spacings[..., None, :]) @ shares).clamp(min=0)
 
-# %% ../../nbs/gp/12_resolution.ipynb #624bf906
+# %% ../../nbs/gp/12_resolution.ipynb #008c7042
 MOST_NUMBERS = 2**26  # in the statistics of a chosen grid
 
 
 class Resolution:
-    """The grids for a kernel over `extents` (d,), with `crowd` points if all were as dense."""
+    """The grids for a kernel, a noise variance and some data. `variance` is the estimate of v."""
 
-    def __init__(self, kernel: Kernel, noise: float, extents: Tensor, crowd: float) -> None:
-        self.kernel, self.extents, self.dims, self.crowd = kernel, extents, len(extents), crowd
+    def __init__(self, kernel: Kernel, noise: float, data: Observations) -> None:
+        self.kernel, self.dims = kernel, len(data.extents)
+        self.extents = extents = data.extents
         self.peak = at_lags(kernel, 0 * extents).item()
         self._cells = (3 * 2 ** (torch.arange(24 * 3).to(extents) / 3)).round()
         lags, shares = _cell(1, extents.device)
@@ -52,13 +54,17 @@ class Resolution:
         each = at_lags(kernel, lags * steps[..., None, :]).detach() @ shares
         self._each = each.flip(1).cummax(1).values.flip(1)  # a period can hide from one grid
         errors = self.peak * 0.5 ** torch.arange(50).to(extents)
-        each_cell = crowd / self._cells_for(errors).prod(1)
+        cells = self._cells_for(errors)
+        each_cell = data.company(cells)
         averaged = (noise / each_cell + errors).where(
             each_cell >= each_cell[0].clamp(max=1), math.inf
         )
         self.variance = min(self.peak, averaged.min().item())
+        self.crowd = (each_cell * cells.prod(1))[
+            averaged.argmin()
+        ].item()  # at the scale that counts
         if len(terms := summands(kernel)) > 1:  # terms on separate axes pool far more points
-            apart = sum(Resolution(term, noise, extents, crowd).variance for term in terms)
+            apart = sum(Resolution(term, noise, data).variance for term in terms)
             self.variance = min(self.variance, apart)
 
     def _cells_for(self, errors: Tensor) -> Tensor:

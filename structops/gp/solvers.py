@@ -56,13 +56,13 @@ def on_statistics(
         return Iterative(prior, basis, *rest)
     return TwoLevel(prior, coarse_space(data), *rest)
 
-# %% ../../nbs/gp/13_solvers.ipynb #a5c16a2f
+# %% ../../nbs/gp/13_solvers.ipynb #9785b8eb
 class Plan:
     """A grid and a solver that suit this kernel and noise. `complaint` is a warning, or empty."""
 
     def __init__(self, kernel: Kernel, noise: float, data: Observations, limits: Limits) -> None:
         self.data, self.limits = data, limits
-        resolution = Resolution(kernel, noise, data.extents, data.crowd)
+        resolution = Resolution(kernel, noise, data)
         sizes = data.sizes or resolution.choose(limits.fitting)
         self.grid = Grid(data.bounds, sizes, data.extents.device)
         self.missed, self.shape = resolution.missed(sizes), resolution.sizes(0.03)
@@ -70,7 +70,8 @@ class Plan:
         self.method = self._method(kernel, noise, share)
         if self.method == "statistics" and not (data.sizes or terms_separate(kernel, len(sizes))):
             # Dense data average the grid's error away, so a coarser one will do.
-            self.grid = min(self.grid, replace(self.grid, sizes=resolution.sizes(0.01)), key=len)
+            coarser = max(resolution.sizes(0.01), resolution.choose(fitting=True), key=math.prod)
+            self.grid = replace(self.grid, sizes=min(sizes, coarser, key=math.prod))
         # Otherwise the grid would spoil Vecchia's likelihood, rather than correct it.
         self.corrected = self.missed < 0.02 * noise or share < 0.01
         coarse = {"exact": self.missed > 0.02 * resolution.peak, "neighbours": False}

@@ -210,11 +210,19 @@ def test_a_coarse_grid_is_named_with_a_size_that_mends_it(count):
         assert 300 < advised < 3000 and fit(advised).grid_size == [advised]
 
 
-def test_it_warns_if_no_grid_fits_in_memory():
-    x, y = survey(4000, 3)
-    with pytest.warns(RuntimeWarning, match="finest grid that fits in memory.*smaller regions"):
-        model = GridGP(matern(0.003, 0.5)).fit(x, y, steps=0)
-    assert math.prod(model.grid_size) * 7**3 <= resolution.MOST_NUMBERS
+@pytest.mark.parametrize(("apart", "warns"), [(4, False), (3000, True)])
+def test_two_sites_are_mapped_even_if_no_grid_fits_in_memory(apart, warns):
+    x, y = survey(800, 2, 0.01)
+    x[::2] += apart
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        model = GridGP(matern(0.5), noise=0.01, max_direct=100).fit(x, y, steps=0)
+        mean, std = model.predict(test := x[:20] + 0.02, return_std=True)
+    assert bool(seen) == warns and all("fits in memory" in str(each.message) for each in seen)
+    assert math.prod(model.grid_size) * 7**2 <= resolution.MOST_NUMBERS
+    _, means, stds = dense(model.kernel, model.noise, "constant", x, y, test)
+    assert ((mean - means).abs() < 0.1 * stds).all()
+    assert_close(std, stds, rtol=0.01, atol=0)
 
 
 @pytest.mark.full

@@ -117,3 +117,7 @@ def test_a_matrix_on_mps_is_solved_on_the_cpu():
         values, V = solver._decompose(stand_in, 2**-23, None)
     assert moved == ["mps", "mps"]
     assert_agree(V * values @ V.T, M, 1e-6)
+
+
+def test_an_eps_beyond_the_dtype_is_no_error(each_backend):
+    assert (inv_sqrtm(torch.eye(2), eps=1e300) == 0).all()
