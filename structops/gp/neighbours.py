@@ -266,7 +266,7 @@ class Whitened(Simulated):
         self.error = error / 2
         return self.approximation.log_det() + with_gradient(correction, change / self.probes)
 
-# %% ../../nbs/gp/10_neighbours.ipynb #7f9566b9
+# %% ../../nbs/gp/10_neighbours.ipynb #42f7f3f2
 class ByNeighbours(Whitened):
     """The solver, with its variances."""
 
@@ -274,8 +274,8 @@ class ByNeighbours(Whitened):
 
     def solved_variances(self, x: Tensor) -> Tensor:
         near = self.points.around(x, GIVEN)
-        found = kriged(self.kernel, self.own_noise, self.points.x[near], x[:, None])
-        variances, weights = (part[:, 0] for part in found)
+        local = kriged(self.kernel, self.own_noise, self.points.x[near], x[:, None])
+        variances, weights = (part[:, 0] for part in local)
         spread = x.new_zeros(len(x), self.count).scatter(1, near, weights)
         # The local error's covariance with the other points gives the gap.
         cross = self.prior.cross(x, self.grid.outside(x))[0]

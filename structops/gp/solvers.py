@@ -56,7 +56,7 @@ def on_statistics(
         return Iterative(prior, basis, *rest)
     return TwoLevel(prior, coarse_space(data), *rest)
 
-# %% ../../nbs/gp/13_solvers.ipynb #9785b8eb
+# %% ../../nbs/gp/13_solvers.ipynb #dbb96de2
 class Plan:
     """A grid and a solver that suit this kernel and noise. `complaint` is a warning, or empty."""
 
@@ -143,11 +143,15 @@ class Plan:
         return ByNeighbours(prior, data.neighbourhoods(self.shape), self.missed, *rest)
 
     def likelihood(self, kernel: Kernel, noise: Tensor) -> tuple[Tensor, float]:
-        """The log likelihood, and its standard error."""
+        """The log likelihood, and its error: from probes, or from rounding if the noise is tiny."""
         if self.method == "neighbours" and not self.corrected:
             solver: Posterior = Vecchia(
                 kernel, noise, self.data.trend, self.data.neighbourhoods(self.shape)
             )
         else:
             solver = self.posterior(kernel, noise)
-        return solver.log_likelihood(), solver.error
+        value, rounding = (
+            solver.log_likelihood(),
+            2**-49 * solver.count * solver.peak / solver.variance,
+        )
+        return value, solver.error + rounding * (rounding > 1e-4)

@@ -185,6 +185,14 @@ def test_a_fit_on_the_grid_reaches_the_exact_maximum(name, max_direct):
     assert best - 1 < found < best + 0.01
 
 
+@pytest.mark.full
+def test_a_smooth_raster_of_integers_converges_despite_rounding():
+    x = torch.cartesian_prod(*[torch.linspace(0, 1, 80, dtype=torch.float64)] * 2)
+    heights = 1500 + 300 * ((6 * x).sin().sum(1) + (11 * x.prod(1)).cos())
+    model = GridGP(ScaleKernel(MaternKernel(1.5))).fit(x, heights.round().short(), progress=False)
+    assert (model.predict(x) - heights).std() < 0.3
+
+
 def wiggles(count):
     x = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(count))
     return x, (6 * x).sin() + 0.5 * (250 * x).sin()
