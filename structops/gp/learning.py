@@ -273,7 +273,7 @@ class Record:
             )
             warnings.warn(message, NumericalWarning, stacklevel=3)
 
-# %% ../../nbs/gp/14_learning.ipynb #6eb137e8
+# %% ../../nbs/gp/14_learning.ipynb #c31ae0d6
 class Climber(Record):
     """A record that can be improved."""
 
@@ -286,10 +286,15 @@ class Climber(Record):
         )
 
     def _ascend(
-        self, likelihood: Likelihood, start: Look, count: int, tolerance: float, hold: bool = False
+        self,
+        likelihood: Likelihood,
+        start: Look,
+        count: int,
+        tolerance: float,
+        hold: tuple[str, ...] = (),
     ) -> Ascent:
         space, centre, leads = self._space, start.point, self._best is start
-        held = space.of_kind("period", "frequency") & hold
+        held = space.of_kind(*hold)
         curvature = self._last.curvature if self._last else information(space, centre, count)
         low, high = centre.where(held, space.low), centre.where(held, space.high)
         ascent = Ascent(start, curvature, low, high)
@@ -318,7 +323,7 @@ class Climber(Record):
         if self._faint and (points := revivals(space, best.point, True)):
             self._best = look_at(space, likelihood, points[1])
 
-# %% ../../nbs/gp/14_learning.ipynb #a4ea4199
+# %% ../../nbs/gp/14_learning.ipynb #22d1731b
 class Search(Climber):
     """Learns a kernel and the noise softplus(`raw_noise`), and sets them on leaving its context.
 
@@ -331,15 +336,20 @@ class Search(Climber):
         """Climbs from several starts on a cheap likelihood, that of the pilot."""
         if not self._space.slots:
             return
-        periods, failure = self._space.of_kind("period", "frequency"), None
+        periods, failure = ("period", "frequency"), None
+        several = sum(slot.given and slot.kind == "length" for slot in self._space.slots) > 1
         for ladder in ladders(self._space):
             try:
                 start = highest(self._space, likelihood, ladder)
             except ValueError as error:
                 failure = error
                 continue
-            if periods.any():
-                start = self._ascend(likelihood, start, self._size, 0.3, hold=True).top
+            if several and not self._maxima:
+                shapes = (*periods, "length", "shape")
+                sized = self._ascend(likelihood, start, self._size, 0.3, shapes).top
+                self._maxima.append(self._ascend(likelihood, sized, self._size, 0.003))
+            if self._space.of_kind(*periods).any():
+                start = self._ascend(likelihood, start, self._size, 0.3, periods).top
             self._maxima.append(self._ascend(likelihood, start, self._size, 0.003))
         if failure and not self._maxima:
             raise failure
