@@ -1218,6 +1218,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                   'structops/gp/strategy.py')},
             'structops.gp.toeplitz': { 'structops.gp.toeplitz.convolution': ('gp/toeplitz.html#convolution', 'structops/gp/toeplitz.py'),
                                        'structops.gp.toeplitz.grid_lags': ('gp/toeplitz.html#grid_lags', 'structops/gp/toeplitz.py'),
+                                       'structops.gp.toeplitz.lag_table': ('gp/toeplitz.html#lag_table', 'structops/gp/toeplitz.py'),
                                        'structops.gp.toeplitz.multilevel': ('gp/toeplitz.html#multilevel', 'structops/gp/toeplitz.py'),
                                        'structops.gp.toeplitz.toeplitz': ('gp/toeplitz.html#toeplitz', 'structops/gp/toeplitz.py')},
             'structops.interpolation.arguments': { 'structops.interpolation.arguments.Call': ( 'interpolation/arguments.html#call',

@@ -116,7 +116,7 @@ def window_kriging(
     )
     return before - gains.square().sum(0) * (math.nan if failed else 1), gains.T @ data_sets
 
-# %% ../../nbs/gp/11_deviations.ipynb #bd144c72
+# %% ../../nbs/gp/11_deviations.ipynb #3bc59831
 WINDOWS = {1: (128, 64), 2: (16, 8), 3: (4, 3)}  # a core and its margin, in coarse cells
 LARGEST_WINDOW = 5000  # nodes of R
 
@@ -183,9 +183,10 @@ class Windowed(Simulated):
                 for reach in (margin, margin + 3)
             )
             sizes = tuple(max(4, int((stop - start - 1) / stride) + 1) for start, stop in inner)
-            data = self.data.part(outer)
-            if math.prod(sizes) * len(data.grid) > 100 * len(group) * len(grid):  # solves cost less
+            work = math.prod(sizes) * len(grid.part(outer))
+            if work > 100 * len(group) * len(grid):  # solves cost less
                 continue
+            data = self.data.part(outer)
             R = Coarsening(Grid(grid.part(inner).bounds, sizes, grid.device), data.grid)
             b = self._simulation[0].unflatten(1, grid.sizes)[(..., *(slice(*s) for s in outer))]
             window = GridPrior(self.kernel, data.grid), data, self.variance, R, b.flatten(1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Grid', 'seeded_normal', 'along', 'settled', 'flushed', 'GridPrior', 'Surroundings', 'Statistics', 'Coarsening']
 
-# %% ../../nbs/gp/18_grid.ipynb #91504e72
+# %% ../../nbs/gp/18_grid.ipynb #eb31d8b9
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .kriging import with_gradient
 from .stationary import along_axes, at_lags, separates
-from .toeplitz import convolution, grid_lags, multilevel
+from .toeplitz import convolution, grid_lags, lag_table, multilevel
 from ..interpolation.cubic import cubic_interpolation
 from ..interpolation.products import interp_matmul, interp_t_matmul
 from ..interpolation.statistics import band_indices, cubic_statistics
@@ -123,7 +123,7 @@ def flushed(table: Tensor) -> Tensor:
         raise ValueError(f"kernel must be finite, got {table[~table.isfinite()][0].item()}")
     return table.masked_fill(table.abs() < 1e-30 * table.max(), 0)
 
-# %% ../../nbs/gp/18_grid.ipynb #fbd43956
+# %% ../../nbs/gp/18_grid.ipynb #15aea68e
 class GridPrior:
     """K, the covariance of a grid's nodes under a float64 kernel."""
 
@@ -132,12 +132,11 @@ class GridPrior:
         self.separates = separates(kernel, self.dims)
         if self.separates:
             lags = [axis * h for axis, h in zip(grid.axes, grid.spacings, strict=True)]
-            self.columns = [flushed(column) for column in along_axes(kernel, lags)]
-            self.tables = [torch.cat([column[1:].flip(0), column]) for column in self.columns]
+            columns = [flushed(column) for column in along_axes(kernel, lags)]
+            self.tables = [torch.cat([column[1:].flip(0), column]) for column in columns]
         else:
-            both = grid_lags(grid.sizes, grid.spacings)  # half will do, as k(τ) = k(−τ)
-            half = at_lags(kernel, both.flatten(0, -2)[: both[..., 0].numel() // 2 + 1])
-            self.tables = [flushed(torch.cat([half, half[:-1].flip(0)])).view(both.shape[:-1])]
+            table = flushed(lag_table(kernel, grid.sizes, grid.spacings))
+            self.tables = [table.view([2 * n - 1 for n in grid.sizes])]
 
     @cached_property
     def _times(self) -> Callable[[Tensor], Tensor]:

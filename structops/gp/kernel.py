@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights', 'Axis', 'on_grid', 'weights', 'with_far_points', 'GridInterpolationKernel']
 
-# %% ../../nbs/gp/02_kernel.ipynb #caf8ee29
+# %% ../../nbs/gp/02_kernel.ipynb #dd38c812
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ from .arguments import check_bounds, check_sizes
 from .operator import InterpolatedLinearOperator, MultilevelToeplitz
 from .stationary import along_axes, at_lags, check_kernel, separates
 from .strategy import PredictionStrategy, adopt, postponed, predicting_with
-from .toeplitz import grid_lags, toeplitz
+from .toeplitz import lag_table, toeplitz
 from ..interpolation.cubic import MOST_AXES, check_axes, check_inside, cubic_interpolation
 from ..runtime.arguments import check_integer, shape_error
 
@@ -74,7 +74,7 @@ class Axis:
             return operators.ToeplitzLinearOperator(factor)
         return to_linear_operator(toeplitz(factor))
 
-# %% ../../nbs/gp/02_kernel.ipynb #b57bf8b5
+# %% ../../nbs/gp/02_kernel.ipynb #d5aceec2
 def _flushed(values: Tensor, peak: Tensor) -> Tensor:
     """Without the far tail, whose products would be slow denormals."""
     return values.masked_fill(values.abs() < torch.finfo(values.dtype).eps ** 2 * peak, 0)
@@ -87,10 +87,10 @@ def on_grid(kernel: Kernel, axes: Sequence[Axis], dtype: torch.dtype, **params: 
         matrices = [a.matrix(_flushed(f, f[..., :1])) for a, f in zip(axes, factors, strict=True)]
         return operators.KroneckerProductLinearOperator(*matrices) if len(axes) > 1 else matrices[0]
     spacings = torch.tensor([a.spacing for a in axes], dtype=dtype, device=axes[0].nodes.device)
-    lags = grid_lags([len(axis.nodes) for axis in axes], spacings)
-    half = at_lags(kernel, lags.flatten(0, -2)[: lags[..., 0].numel() // 2 + 1], **params)
-    table = _flushed(torch.cat([half, half[..., :-1].flip(-1)], -1), half[..., -1:])  # k(τ) = k(−τ)
-    return MultilevelToeplitz(table.unflatten(-1, lags.shape[:-1]), len(axes))
+    sizes = [len(axis.nodes) for axis in axes]
+    table = lag_table(kernel, sizes, spacings, **params)
+    table = _flushed(table, table[..., table.shape[-1] // 2, None])
+    return MultilevelToeplitz(table.unflatten(-1, [2 * n - 1 for n in sizes]), len(axes))
 
 
 def weights(x: Tensor, axes: Sequence[Axis]) -> Weights:
