@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+VISION := torchvision==0.28.0 timm # installed apart: tests/vision.py says why
 CXX_SOURCES := $(wildcard structops/csrc/*/* tests/*/csrc/*/* tests/cuda/emulator/*)
 
 # Test processes share the cores, so their idle threads must sleep rather than spin.
@@ -74,6 +75,7 @@ bench-cuda: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/vision $(VISION)
 	touch $@
 
 .quarto-env/bin/quarto:
