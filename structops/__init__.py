@@ -7,12 +7,6 @@ from .affine.baddbmm import baddbmm
 from .affine.grid import affine_grid
 from .affine.indexed import index_linear
 from .affine.losses import nce_loss, sampled_softmax_loss
-from .butterfly.adapters import (
-    adapter_state_dict,
-    add_butterfly_adapters,
-    load_adapter_state_dict,
-    merge_adapters,
-)
 from .butterfly.block_diag import twiddle_list_concat
 from .butterfly.factor import butterfly_factor_mult
 from .butterfly.hadamard import hadamard_transform
@@ -23,13 +17,16 @@ from .butterfly.intermediates import (
 from .butterfly.kronecker_sparse import ks_multiply
 from .butterfly.multiply import butterfly_multiply
 from .butterfly.permutation import bit_reversal
-from .butterfly.replace import replace_linear
 from .butterfly.tied import butterfly_multiply_tied
 from .interpolation.cubic import cubic_interpolation
 from .interpolation.interpolated import interpolated_matmul
 from .interpolation.products import interp_matmul, interp_t_matmul
+from .models.activations import replace_activations
+from .models.adapters import add_butterfly_adapters, merge_adapters
+from .models.linear import replace_linear
+from .models.pretrained import from_pretrained
+from .models.saving import adapter_state_dict, load_adapter_state_dict, load_adapters, save_adapters
 from .piecewise.nonlin import learned_nonlin
-from .piecewise.replace import replace_activations
 from .recurrent.cells import skip_gru_cell, skip_lstm_cell, var_gru_cell, var_lstm_cell
 from .runtime.backends import backend
 from .spectral.any_function import matrix_function
@@ -53,6 +50,7 @@ __all__ = [
     "cubic_interpolation",
     "eigenprojector",
     "eigh",
+    "from_pretrained",
     "hadamard_transform",
     "index_linear",
     "interp_matmul",
@@ -62,6 +60,7 @@ __all__ = [
     "ks_multiply",
     "learned_nonlin",
     "load_adapter_state_dict",
+    "load_adapters",
     "logm",
     "matrix_function",
     "merge_adapters",
@@ -73,6 +72,7 @@ __all__ = [
     "replace_activations",
     "replace_linear",
     "sampled_softmax_loss",
+    "save_adapters",
     "skip_gru_cell",
     "skip_lstm_cell",
     "sqrtm",

@@ -127,6 +127,36 @@ def adapted():
     return model
 
 
+def unconverted():
+    """Models for `replace_activations`, each with an input and the call's options."""
+    nn, twice = torch.nn, torch.nn.ReLU()
+    mixed = nn.Linear(4, 5), nn.Mish(), nn.ReLU6(), nn.Linear(5, 3), nn.Tanh()
+    return {
+        "two widths": ([nn.Conv1d(3, 4, 1), twice, nn.Conv1d(4, 6, 1), twice], (2, 3, 5), {}),
+        "tokens": ([nn.Linear(4, 6), nn.GELU()], (2, 5, 4), {}),
+        "as many tokens as features": ([nn.Linear(4, 5), nn.SiLU()], (2, 5, 4), {}),
+        "given dim": ([nn.Linear(4, 5), nn.GELU()], (2, 5, 4), {"dim": -1, "num_pieces": 8}),
+        "other kinds": (mixed, (2, 4), {}),
+    }
+
+
+def converted(name):
+    """One of them after the call, and its input."""
+    layers, shape, options = unconverted()[name]
+    model, x = torch.nn.Sequential(*layers), 3 * torch.randn(shape)
+    structops.replace_activations(model, x, **options)
+    return model, x
+
+
+def converted_example(name):
+    torch.manual_seed(0)
+    model, x = converted(name)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.rand_like(parameter) / 4
+        return model.state_dict(), (x,), model(x)
+
+
 def examples():
     """The contents of a release's files, by how their names end."""
     torch.manual_seed(0)
@@ -137,6 +167,7 @@ def examples():
     return {
         "": {name: example(name) for name in CATALOGUE},
         "-bfloat16": {name: example(name, torch.bfloat16) for name in WITH_STATISTICS},
+        "-activations": {name: converted_example(name) for name in unconverted()},
         "-adapters": {ADAPTED: adapters},
     }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+transformers = pytest.importorskip("transformers")
 pytest.importorskip("transformers.modeling_utils")  # first, so that it does without them
 sys.path.append(str(Path(sys.prefix, "vision")))
 if torch.version.cuda is None and "+cpu" in torch.__version__:

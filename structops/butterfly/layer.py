@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Butterfly']
 
-# %% ../../nbs/butterfly/06_layer.ipynb #3e520d37
+# %% ../../nbs/butterfly/06_layer.ipynb #7e79a485
 import math
 from typing import Any
 
@@ -17,12 +17,13 @@ from .from_dense import factorise
 from .init import check_init, init_twiddle_
 from .multiply import butterfly_multiply, check_nblocks
 from ..runtime.arguments import check_features, check_type
+from ..runtime.computed import computed_weight
 from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.pruning import refresh_weights
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 
-# %% ../../nbs/butterfly/06_layer.ipynb #d6348db0
+# %% ../../nbs/butterfly/06_layer.ipynb #40837114
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
 
@@ -36,7 +37,8 @@ class Butterfly(KeepsComplex):
       makes the layer complex.
 
     The parameters are `twiddle`, (nstack, nblocks, log n, n/2, 2, 2), and `bias`, so checkpoints of
-    `torch_butterfly.Butterfly` load. `twiddle` may have 2^34 entries.
+    `torch_butterfly.Butterfly` load. `twiddle` may have 2^34 entries. `weight` is the matrix,
+    computed when it is used, and read-only.
     """
 
     def __init__(
@@ -149,7 +151,16 @@ class Butterfly(KeepsComplex):
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix, without the bias. It is differentiable."""
         refresh_weights(self)
-        twiddle, size = self.twiddle, min(self.in_features, self.out_features)
+        return self._dense(self.twiddle)
+
+    @property
+    def weight(self) -> Tensor:
+        """The same matrix, computed when it is used. It is read-only."""
+        refresh_weights(self)
+        return computed_weight(self._dense, (self.out_features, self.in_features), self.twiddle)
+
+    def _dense(self, twiddle: Tensor) -> Tensor:
+        size = min(self.in_features, self.out_features)
         identity = torch.eye(size, dtype=twiddle.dtype, device=twiddle.device)
         if size < self.in_features:
             return self._times_transpose(twiddle, identity)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_groups', 'Monarch']
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #0d466563
+# %% ../../nbs/butterfly/16_monarch.ipynb #2556ae00
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from .kronecker_sparse import ks_multiply
 from ..runtime.arguments import check_features, check_integer, check_matrix, check_type
+from ..runtime.computed import computed_weight
 from ..runtime.internals import is_view, nothing_intercepts
 from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.precision import widened
@@ -21,7 +22,7 @@ from ..runtime.pruning import refresh_weights
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #59da7f7b
+# %% ../../nbs/butterfly/16_monarch.ipynb #7125631b
 def check_groups(groups: int) -> int:
     """`groups` as a number of groups, from 1 to 4096."""
     return check_integer("groups", groups, 1, 4096)
@@ -35,9 +36,8 @@ class Monarch(KeepsComplex):
 
     With p = ⌈in / g⌉, s = ⌈out / g⌉, and m the smaller of them rounded up to a multiple of g,
     `weight1` is (g, m, p, 1) and `weight2` is (1, s, m, g), as `ks_multiply` takes them.
+    `weight` is the matrix, computed when it is used, and read-only.
     """
-
-    weight = None  # for models that ask whether a layer has one, as T5 does
 
     def __init__(
         self,
@@ -94,8 +94,19 @@ class Monarch(KeepsComplex):
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix, without the bias. It is differentiable."""
         refresh_weights(self)
-        (g, _, p, _), s = self.weight1.shape, self.weight2.shape[1]
-        left, right = self.weight2.reshape(s, g, -1, g), self.weight1.reshape(g, -1, g, p)
+        return self._dense(self.weight1, self.weight2)
+
+    @property
+    def weight(self) -> Tensor:
+        """The same matrix, computed when it is used. It is read-only."""
+        refresh_weights(self)
+        shape = self.out_features, self.in_features
+        return computed_weight(self._dense, shape, self.weight1, self.weight2)
+
+    def _dense(self, weight1: Tensor, weight2: Tensor) -> Tensor:
+        g = self.groups
+        p, s = -(-self.in_features // g), -(-self.out_features // g)
+        left, right = weight2.reshape(s, g, -1, g), weight1.reshape(g, -1, g, p)
         matrix = torch.einsum("jurl,urlk->jluk", left, right).reshape(s * g, g * p)
         return matrix[: self.out_features, : self.in_features].contiguous()
 

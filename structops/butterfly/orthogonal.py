@@ -16,7 +16,7 @@ from ..runtime.precision import widened
 from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_total, check_width
 
-# %% ../../nbs/butterfly/17_orthogonal.ipynb #755f7cab
+# %% ../../nbs/butterfly/17_orthogonal.ipynb #93cb64b5
 def turning_pairs(size: int, nblocks: int) -> list[int]:
     """For each step, how many of its pairs lie wholly within the first `size` positions."""
     log_n = max(1, (size - 1).bit_length())
@@ -64,21 +64,21 @@ class OrthogonalButterfly(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """Rotates the last dimension of `input`, (..., size)."""
-        return self._rotate(input, backwards=False)
+        return self._rotate(self.angles, input, backwards=False)
 
     def inverse(self, input: Tensor) -> Tensor:
         """Undoes `forward`: multiplies by the transpose."""
         refresh_weights(self)
-        return self._rotate(input, backwards=True)
+        return self._rotate(self.angles, input, backwards=True)
 
-    def _rotate(self, input: Tensor, backwards: bool) -> Tensor:
+    def _rotate(self, given: Tensor, input: Tensor, backwards: bool) -> Tensor:
         check_features(input, self.size)
-        angles = _for_every_pair(widened(self.angles), self.size, self.nblocks)
+        angles = _for_every_pair(widened(given), self.size, self.nblocks)
         angles = -angles.flip(0, 1) if backwards else angles
         cos, sin = angles.cos(), angles.sin()
         twiddle = torch.stack([cos, -sin, sin, cos], -1).view(1, *angles.shape, 2, 2)
         increasing = not backwards or self.nblocks % 2 == 0
-        twiddle = twiddle.to(self.angles.dtype)
+        twiddle = twiddle.to(given.dtype)
         return butterfly_multiply(twiddle, input.unsqueeze(-2), increasing, self.size).squeeze(-2)
 
     def to_dense(self) -> Tensor:

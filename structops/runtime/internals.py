@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['below_autograd', 'AUTOCAST_KEYS', 'in_transform', 'in_jit_trace', 'in_export', 'in_forward_mode',
-           'nested_forward_mode', 'bare_kernel', 'lazy_conjugation', 'is_view', 'unviewed', 'nothing_intercepts']
+           'nested_forward_mode', 'bare_kernel', 'lazy_conjugation', 'map_tensors_of', 'written_arguments', 'is_view',
+           'unviewed', 'nothing_intercepts']
 
-# %% ../../nbs/runtime/09_internals.ipynb #927eac50
+# %% ../../nbs/runtime/09_internals.ipynb #f521e3c2
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 # A context manager under which operators skip their autograd kernels.
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -80,6 +82,18 @@ def lazy_conjugation() -> Iterator[None]:
     guard, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
     with guard(keys.Conjugate, False), guard(keys.Negative, False):
         yield
+
+
+def map_tensors_of(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    """Lists, tuples and dicts, with `function` applied to each tensor in them."""
+    return tree_map_only(Tensor, function, nested)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call of this operator changes in place."""
+    formals = op._schema.arguments
+    given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
+    return [given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from support import assert_agree
 import structops
 
 CHECKSUMS = {
+    "1-0.1.0-activations.pt": "ad60cf944e07158a",
     "1-0.1.0-adapters.pt": "4baf109df6057515",
     "1-0.1.0-bfloat16.pt": "9732234be362492d",
     "1-0.1.0.pt": "1aff192da7e3d3df",
@@ -24,7 +25,7 @@ CHANGELOG = promises.CHANGELOG.read_text(encoding="utf-8")
 SAVED = [
     pytest.param(int(file.name.partition("-")[0]), name, *entry, id=f"{file.stem}-{name}")
     for file in sorted(CHECKPOINTS.glob("*.pt"))
-    if not file.stem.endswith("-adapters")
+    if not file.stem.endswith(("-activations", "-adapters"))
     for name, entry in torch.load(file, weights_only=True).items()
 ]
 
@@ -122,6 +123,24 @@ def test_a_released_adapter_file_loads_whole_and_gives_its_output(file, each_bac
     structops.load_adapter_state_dict(model, state)
     torch.testing.assert_close(structops.adapter_state_dict(model), state, rtol=0, atol=0)
     assert_agree(output(model, inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", promises.unconverted())
+@pytest.mark.parametrize("file", sorted(CHECKPOINTS.glob("*-activations.pt")), ids=lambda f: f.stem)
+def test_a_released_checkpoint_of_converted_activations_gives_its_output(file, name, tmp_path):
+    state, inputs, expected = torch.load(file, weights_only=True)[name]
+    model, again = promises.converted(name)[0], promises.converted(name)[0]
+    model.load_state_dict(dict(state))  # as from safetensors, which keeps no metadata
+    assert all(model.state_dict()[key].equal(value) for key, value in state.items())
+    trained = {
+        name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
+    }
+    assert trained == state.keys() - {key for key in state if key.endswith("_extra_state")}
+    again.load_state_dict(model.state_dict())
+    base = torch.nn.Sequential(*promises.unconverted()[name][0])
+    structops.save_adapters(model, tmp_path)
+    structops.load_adapters(base, tmp_path)
+    assert_agree([each(*inputs) for each in (model, again, base)], [expected] * 3, 1e-6)
 
 
 def test_recording_a_release(tmp_path, monkeypatch):

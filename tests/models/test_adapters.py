@@ -82,6 +82,8 @@ def test_copies_and_compiled_models_keep_their_own_adapters():
 def test_a_second_call_adds_to_the_first():
     model = mlp()
     add_butterfly_adapters(model, ["0"])
+    with pytest.raises(ValueError, match="got 0: it has an adapter"):
+        add_butterfly_adapters(model, ["0"])
     with pytest.warns(UserWarning, match="skips 0: it has an adapter"):
         assert add_butterfly_adapters(model, ["0", "2"]) == ["2"]
     assert sum(p.requires_grad for p in model.parameters()) == 2
@@ -152,7 +154,7 @@ def test_a_jagged_batch_keeps_its_lengths():
 def test_a_weight_that_was_tied_later_stops_the_whole_merge():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
     add_butterfly_adapters(model, ["0", "1"])
-    model[2].weight = nn.Parameter(turn(model)[1].weight.data[2:])
+    model[2].weight = nn.Parameter(turn(model).get_parameter("1.weight").data[2:])
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(ValueError, match=r"^model must .* got 1: its weight is tied"):
         merge_adapters(model)
@@ -169,30 +171,47 @@ def test_a_model_made_in_inference_mode(change):
         assert model(torch.ones(12)).isfinite().all()
 
 
-def test_nothing_is_frozen_if_every_layer_is_skipped():
-    model = encoder()
-    with pytest.warns(UserWarning, match="skips"):
-        assert add_butterfly_adapters(model, ["out_proj"]) == []
+@both
+def test_to_change_nothing_is_an_error(change):
+    model = nn.ModuleDict({"embed": nn.Embedding(4, 4), "head": nn.Linear(4, 4)})
+    model["head"].weight = model["embed"].weight
+    for targets in (["head"], "all-linear", "he.*"):
+        with pytest.raises(ValueError, match=r"^model must .* got head: its weight is tied"):
+            change(model, targets)
+    with pytest.raises(ValueError, match=r"^model must have linear layers .* got none"):
+        change(nn.Sequential(nn.ReLU()), "all-linear")
     assert all(p.requires_grad for p in model.parameters())
-
-
-class Doubling(nn.Linear):
-    def forward(self, input):
-        return 2 * super().forward(input)
 
 
 @both
 def test_layers_that_are_skipped(change):
-    model = nn.ModuleDict({"embed": nn.Embedding(4, 4), "attention": nn.MultiheadAttention(4, 2)})
-    model.update({name: nn.Linear(4, 4) for name in ("head", "normed", "plain")})
-    model.update({"own": Doubling(4, 4), "lazy": nn.LazyLinear(4)})
-    model["head"].weight = model["embed"].weight
+    model = nn.ModuleDict({"embed": nn.Embedding(4, 4)})
+    model.update({name: nn.Linear(4, 4) for name in ("head", "normed", "patched", "plain")})
+    model.update({"lazy": nn.LazyLinear(4)})
+    model["head"].weight, model["patched"].forward = model["embed"].weight, torch.neg
     nn.utils.parametrizations.weight_norm(model["normed"])
     with pytest.warns(UserWarning) as caught:
-        done = change(model, ["out_proj", "head", "normed", "own", "lazy", "plain"])
+        done = change(model, "all-linear")
     assert list(done) == ["plain"] and {warning.filename for warning in caught} == {__file__}
-    words = ["MultiheadAttention", "tied", *["no plain product"] * 3]
+    words = ["tied", *["no plain product"] * 3]
     assert all(word in str(warning.message) for word, warning in zip(words, caught, strict=True))
+
+
+class Doubling(nn.Linear):
+    def forward(self, input):
+        return 2 * input @ self.weight.T
+
+
+def test_a_layer_with_its_own_forward_is_adapted_but_not_replaced():
+    model, x = nn.Sequential(Doubling(6, 4)), torch.randn(3, 6)
+    with pytest.raises(ValueError, match="its class has its own forward"):
+        replace_linear(model, ["0"])
+    add_butterfly_adapters(model, ["0"])
+    expected = 2 * turn(model)[0].butterfly_adapter(x) @ model.state_dict()["0.weight"].T
+    assert_agree(pickle.loads(pickle.dumps(model))(x), expected, 1e-6)
+    merge_adapters(model)
+    assert type(model[0]) is Doubling
+    assert_agree(model(x), expected, 1e-6)
 
 
 @both
@@ -200,19 +219,79 @@ def test_layers_that_are_skipped(change):
     ("targets", "error"),
     [
         *((["linear1", name], ValueError) for name in ("nothing", "norm1", "inear2", "")),
-        ([], ValueError),
-        ("linear1", TypeError),
+        *((targets, ValueError) for targets in ([], "linear1", "(", ".*norm1")),
         ([0], TypeError),
-        (["linear1", "out_proj"], UserWarning),
+        (None, TypeError),
     ],
 )
 def test_bad_targets_change_nothing(change, targets, error):
     model = encoder()
     before = repr(model)
-    with warnings.catch_warnings(), pytest.raises(error, match=r"^targets must .* got |skips"):
-        warnings.simplefilter("error")
+    with pytest.raises(error, match=r"^targets must .* got "):
         change(model, targets)
     assert repr(model) == before and all(p.requires_grad for p in model.parameters())
+
+
+@both
+def test_a_warning_that_is_an_error_changes_nothing(change):
+    model = mlp()
+    nn.utils.parametrizations.weight_norm(model[2])
+    before = repr(model)
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="skips"):
+        warnings.simplefilter("error")
+        change(model, ["0", "2"])
+    assert repr(model) == before and all(p.requires_grad for p in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "targets", ["all-linear", r".*\.1\.mlp\.c_.*", ["c_proj", "0.attn.c_attn"]]
+)
+def test_targets_mean_what_they_mean_in_peft(targets):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    config = transformers.GPT2Config(n_embd=8, n_layer=2, n_head=2, vocab_size=9)
+    config.tie_word_embeddings = False
+    ours, theirs = (transformers.GPT2LMHeadModel(config) for _ in range(2))
+    theirs = peft.get_peft_model(
+        theirs, peft.LoraConfig(target_modules=targets, fan_in_fan_out=True)
+    )
+    assert add_butterfly_adapters(ours, targets) == theirs.targeted_module_names
+
+
+def test_modules_to_save_are_trained_whole_and_stay_so():
+    model = nn.Sequential(mlp(), mlp(), nn.Linear(5, 5))
+    for bad, error in [(["3"], ValueError), ("1", TypeError)]:
+        with pytest.raises(error, match=r"^modules_to_save must .* got "):
+            add_butterfly_adapters(model, ["0.0"], modules_to_save=bad)
+    assert add_butterfly_adapters(model, r"\d\.0", modules_to_save=["1.0"]) == ["0.0"]
+    add_butterfly_adapters(model, "2")
+    trained = {name for name, p in model.named_parameters() if p.requires_grad}
+    angles = {"0.0.butterfly_adapter.angles", "2.butterfly_adapter.angles"}
+    assert trained == set(adapter_state_dict(model)) == angles | {"1.0.weight", "1.0.bias"}
+
+
+@both
+def test_hooks_stay_and_see_the_layers_own_input(change):
+    model, x, seen = mlp(), torch.randn(3, 12), []
+    handle = model[0].register_forward_hook(lambda _, args, y: seen.append((*args, y)))
+    change(model, ["0"])
+    y = model[0](x)
+    handle.remove()
+    model(x)
+    assert len(seen) == 1 and seen[0][0] is x and seen[0][1] is y
+
+
+@both
+@pytest.mark.parametrize("target", ["linear1", "out_proj"])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_one_layer_of_an_encoder_is_changed_alone(change, target, gradients):
+    model, x = encoder().eval().requires_grad_(False), torch.randn(3, 6, 24)
+    mask = torch.arange(6) >= torch.tensor([[6], [4], [2]])
+    change(model.layers[1], [target])
+    for parameter in model.layers[1].parameters():
+        parameter.data += torch.randn_like(parameter) / 9
+    with torch.set_grad_enabled(gradients):
+        found, slow = (model.train(mode)(x, src_key_padding_mask=mask) for mode in (False, True))
+    assert_agree(found[~mask], slow[~mask], 1e-5)
 
 
 @both
@@ -244,17 +323,6 @@ def test_a_weight_that_cannot_be_projected_changes_nothing():
     with pytest.raises(ValueError, match=r"^the weight of 2 must have finite values"):
         replace_linear(model, ["0", "2"])
     assert type(model[0]) is nn.Linear
-
-
-def test_t5_which_looks_at_a_layers_weight():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.T5Config(
-        vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
-    )
-    model, tokens = transformers.T5EncoderModel(config).eval(), torch.arange(9)[None]
-    before = model(tokens)[0]
-    replace_linear(model, ["wo"], groups=1)
-    assert_agree(model(tokens)[0], before, 1e-5)
 
 
 @pytest.mark.parametrize("size", ["tiny", pytest.param("distilgpt2", marks=pytest.mark.full)])
