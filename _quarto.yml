@@ -34,6 +34,8 @@ website:
         contents: docs/affine/*.ipynb
       - section: Recurrent layers
         contents: docs/recurrent/*.ipynb
+      - section: Pretrained models
+        contents: docs/models/*.ipynb
       - section: Guides
         contents:
           - auto: docs/guides/*.ipynb

@@ -122,7 +122,7 @@ class Adapted(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self.plain,), self.__getstate__()
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #e1c333fb
+# %% ../../nbs/butterfly/18_adapters.ipynb #5d500375
 def _forward(layer: Adapted, input: Tensor) -> Tensor:
     x, bias = rotated_input(layer.butterfly_adapter, input), layer.bias
     return nn.functional.linear(x, as_rows(layer, stored_weight(layer)), bias)  # type: ignore[arg-type]
@@ -153,7 +153,8 @@ def _blank(plain: Any) -> Any:
 def attach(layer: nn.Module, adapter: OrthogonalButterfly) -> None:
     """Gives a linear layer its adapter."""
     layer.butterfly_adapter = adapter.train(layer.training)
-    layer.__class__ = _adapted_class(type(layer))
+    plain: Any = type(layer)
+    layer.__class__ = _adapted_class(plain)
 
 
 def detach(layer: Adapted) -> None:

@@ -20,8 +20,8 @@ from ..butterfly.monarch import Monarch
 from .record import describe
 from ..piecewise.layer import LearnedNonlin
 
-# %% ../../nbs/models/92_parents.ipynb #8c6d8edf
-def _subclasses(kind: type) -> Iterator[type]:
+# %% ../../nbs/models/92_parents.ipynb #23d6cc2e
+def _subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _subclasses(subclass)

@@ -34,7 +34,7 @@ from structops.models.record import (
 from ..runtime.arguments import check_shape, check_type
 from ..runtime.precision import REAL_DTYPES, check_dtypes
 
-# %% ../../nbs/models/04_saving.ipynb #978ad22d
+# %% ../../nbs/models/04_saving.ipynb #19a47231
 RECORD, TENSORS = "structops_adapters.json", "structops_adapters.safetensors"
 Folder = str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _own_tensors(model: nn.Module, record: Record, planned: Plan) -> dict[str, Tensor]:
     """Those of the record's modules, as they are or as they are planned."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name in record["modules"]:
         module = model.get_submodule(name)
         module = planned.get(module, getattr(module, "butterfly_adapter", module))

@@ -24,7 +24,7 @@ from structops.runtime.internals import (
 )
 from .rules import without_autocast
 
-# %% ../../nbs/runtime/26_computed.ipynb #e090e846
+# %% ../../nbs/runtime/26_computed.ipynb #762b3214
 Store = Callable[[Tensor], None]
 
 
@@ -107,7 +107,7 @@ class ComputedWeight(Tensor):
             source.requires_grad_(mode)
         return self
 
-    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[assignment, attr-defined]
+    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type, attr-defined]
 
     @property
     def data(self) -> Tensor:
@@ -136,7 +136,7 @@ class ComputedWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.clone())
 
     def __getattr__(self, name: str) -> Any:
@@ -146,7 +146,7 @@ class ComputedWeight(Tensor):
                 return vars(source)[name]
         raise AttributeError(name)
 
-# %% ../../nbs/runtime/26_computed.ipynb #1ff19bf7
+# %% ../../nbs/runtime/26_computed.ipynb #97582a31
 def _values(matrix: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     with without_autocast(sources):
         return matrix(*sources).contiguous()
@@ -158,7 +158,10 @@ class _Deferred(torch.autograd.Function):
         ctx.matrix, like = matrix, sources[0].new_empty(shape, device="meta")
         ctx.save_for_backward(*sources)
         compute = torch.no_grad()(partial(matrix, *sources))
-        return ComputedWeight(Matrix(compute, store, sources), None, like, sources[0].device)
+        weight: Tensor = ComputedWeight(
+            Matrix(compute, store, sources), None, like, sources[0].device
+        )
+        return weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['TARGETS', 'CASES']
 
-# %% ../../nbs/tools/28_model_cases.ipynb #d7b13ab1
+# %% ../../nbs/tools/28_model_cases.ipynb #1c099e63
+import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -47,7 +48,7 @@ def _factorisation(device: str, n: int) -> Contenders:
         "SVD": partial(torch.linalg.svd, matrix),
     }
 
-# %% ../../nbs/tools/28_model_cases.ipynb #1a9d8c4a
+# %% ../../nbs/tools/28_model_cases.ipynb #14140db0
 TARGETS = ["c_attn", "c_fc"]
 
 
@@ -67,21 +68,43 @@ def _training_step(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
 def _fine_tuning(device: str) -> Contenders:
     transformers, peft = import_module("transformers"), import_module("peft")
     config = transformers.GPT2Config(n_layer=6, use_cache=False)
-    ours, lora, boft = (transformers.GPT2LMHeadModel(config).to(device) for _ in range(3))
+    ours, lora, linear = (transformers.GPT2LMHeadModel(config).to(device) for _ in range(3))
     for name in structops.add_butterfly_adapters(ours, TARGETS):
-        inputs, outputs = boft.get_submodule(name).weight.shape
-        boft.set_submodule(name, nn.Linear(inputs, outputs, device=device))
+        inputs, outputs = linear.get_submodule(name).weight.shape
+        linear.set_submodule(name, nn.Linear(inputs, outputs, device=device))
     # If BOFT cannot build its CUDA extension, it warns, and leaves CXX changed.
     with warnings.catch_warnings(), mock.patch.dict("os.environ"):
         warnings.simplefilter("ignore")
         low_rank = peft.LoraConfig(r=8, target_modules=TARGETS, fan_in_fan_out=True)
-        blocks = peft.BOFTConfig(
-            boft_block_size=8, boft_n_butterfly_factor=2, target_modules=TARGETS
-        )
-        models = ours, peft.get_peft_model(lora, low_rank), peft.get_peft_model(boft, blocks)
+        models = {"structops": ours, "LoRA": peft.get_peft_model(lora, low_rank)}
+        for name, method in {
+            "OFT": partial(peft.OFTConfig, oft_block_size=32),
+            "RoAd": peft.RoadConfig,
+            "BOFT": partial(peft.BOFTConfig, boft_block_size=8, boft_n_butterfly_factor=2),
+        }.items():
+            models[name] = peft.get_peft_model(
+                copy.deepcopy(linear), method(target_modules=TARGETS)
+            )
     tokens = torch.randint(config.vocab_size, (2, 128), device=device)
-    names = "structops", "LoRA", "BOFT"
-    return {name: _training_step(model, tokens) for name, model in zip(names, models, strict=True)}
+    return {name: _training_step(model, tokens) for name, model in models.items()}
+
+
+def _t5(device: str) -> Contenders:
+    transformers, peft = import_module("transformers"), import_module("peft")
+    merged = transformers.T5ForConditionalGeneration(transformers.T5Config()).to(device).eval()
+    ours, lora = copy.deepcopy(merged), copy.deepcopy(merged)
+    structops.add_butterfly_adapters(ours, ["wo"])
+    peft.get_peft_model(lora, peft.LoraConfig(r=8, target_modules=["wo"])).eval()
+    tokens = torch.randint(1000, (1, 16), device=device)
+    models = {"structops": ours, "LoRA": lora, "merged": merged}
+    run = torch.no_grad()(lambda model: model(tokens, decoder_input_ids=tokens[:, :1]).logits)
+    return {name: partial(run, model) for name, model in models.items()}
+
+
+def _reading(device: str) -> Contenders:
+    model = nn.Sequential(layer := nn.Linear(2048, 512, device=device))
+    structops.add_butterfly_adapters(model, ["0"])
+    return {"structops": lambda: layer.weight, "computed": lambda: layer.weight.clone()}
 
 
 def _cases(device: str, rows: int) -> list[Case]:
@@ -106,7 +129,11 @@ def _cases(device: str, rows: int) -> list[Case]:
         cases.append(case("Butterfly.from_dense", f"n = {n}", make, aims, rounds=2))
     if find_spec("transformers") and find_spec("peft"):
         table, make = "DistilGPT-2, a training step", partial(_fine_tuning, device)
-        cases.append(case(table, "2 × 128 tokens", make, {"LoRA": 1 / 1.1}, rounds=5))
+        cases.append(case(table, "2 × 128 tokens", make, {"LoRA": 1 / 1.05}, rounds=9))
+        table, make = "T5-small, forward", partial(_t5, device)
+        cases.append(case(table, "16 tokens in, 1 out", make, {}, rounds=9))
+        table, make = "T5-small, reading a weight", partial(_reading, device)
+        cases.append(case(table, "2048 → 512", make, {}, rounds=9))
     return cases
 
 
