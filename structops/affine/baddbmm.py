@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affine_product', 'affine_product_backward', 'baddbmm']
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #1c8cb075
+# %% ../../nbs/affine/01_baddbmm.ipynb #61a451ee
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -26,6 +26,7 @@ from ..runtime.products import full_matmul
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, autocast_device, without_autocast
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/affine/01_baddbmm.ipynb #14b136a5
 def affine_product(C: Tensor, A: Tensor, B: Tensor, beta: float, alpha: float) -> Tensor:
@@ -183,7 +184,8 @@ def _check_writable(input: Tensor, shape: tuple[int, ...]) -> None:
             f"input must not be expanded for inplace=True, got strides {input.stride()}"
         )
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #d688502c
+# %% ../../nbs/affine/01_baddbmm.ipynb #a4ac04ff
+@traceable
 def baddbmm(
     input: Tensor,
     batch1: Tensor,

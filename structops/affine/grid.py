@@ -6,7 +6,7 @@
 __all__ = ['CENTRES', 'CORNERS', 'LEGACY', 'positions', 'affine_points', 'affine_points_backward', 'affine_grid',
            'LegacyAffineGrid']
 
-# %% ../../nbs/affine/02_grid.ipynb #9fc530fb
+# %% ../../nbs/affine/02_grid.ipynb #8fbd54f2
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,11 +21,11 @@ from structops.runtime.arguments import (
     check_type,
     shape_error,
 )
-from ..runtime.internals import in_jit_trace
 from ..runtime.modules import real_dtype
 from ..runtime.precision import FULL_DTYPES, after_autocast, check_dtypes, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.traceable import leaf, traceable
 
 # %% ../../nbs/affine/02_grid.ipynb #46038705
 CENTRES, CORNERS, LEGACY = range(3)
@@ -92,7 +92,8 @@ _operator = register(
     autocast="float32",
 )
 
-# %% ../../nbs/affine/02_grid.ipynb #1b0617d5
+# %% ../../nbs/affine/02_grid.ipynb #43abe865
+@traceable
 def affine_grid(
     theta: Tensor,
     size: Sequence[int],
@@ -112,7 +113,7 @@ def affine_grid(
     dtype, d = check_alike(**after_autocast({"theta": theta})), _axes(theta)
     if not isinstance(size, (tuple, list)):
         raise TypeError(f"size must be a tuple of integers, got {type(size).__name__}")
-    size = [int(n) if in_jit_trace() else check_integer("size", n, 0) for n in size]
+    size = [check_integer("size", n, 0) for n in size]
     batch = list(theta.shape[:-2])
     if len(size) != len(batch) + 1 + d or size[: len(batch)] != batch:
         expected = ", ".join([*map(str, batch), "C", *"DHW"[3 - d :]])
@@ -121,7 +122,8 @@ def affine_grid(
     convention, s = CORNERS if align_corners else CENTRES, check_finite("grad_scale", grad_scale)
     return rounded(_operator(widened(theta), size[-d:], convention, s), dtype)
 
-# %% ../../nbs/affine/02_grid.ipynb #1e0b4fd1
+# %% ../../nbs/affine/02_grid.ipynb #48f7bf49
+@leaf()
 class LegacyAffineGrid(nn.Module):
     """The grid `out[b, i, j] = theta[b] @ (-1 + 2 * i / height, -1 + 2 * j / width, 1)`.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slices', 'scores', 'scores_backward', 'index_linear', 'IndexLinear']
 
-# %% ../../nbs/affine/03_indexed.ipynb #232996fc
+# %% ../../nbs/affine/03_indexed.ipynb #52270967
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +36,7 @@ from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import rows_of, unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf, traceable
 
 # %% ../../nbs/affine/03_indexed.ipynb #f46e3bab
 def slices(x: Tensor, j: Tensor) -> list[slice]:
@@ -144,7 +145,8 @@ def _by_kernel(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Any:
     s = _operator(x.squeeze(shared), W, b, j.flatten(len(batch) - len(shared)))
     return s.view(j.shape).movedim(last, shared).contiguous()
 
-# %% ../../nbs/affine/03_indexed.ipynb #daab0dc2
+# %% ../../nbs/affine/03_indexed.ipynb #05dc2970
+@traceable
 def index_linear(
     input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor, *, sparse: bool = False
 ) -> Tensor:
@@ -175,7 +177,8 @@ def index_linear(
             score = _by_product
     return written_out(rounded(score(x, weight, bias, j), dtype), (*batch, j.shape[-1]))
 
-# %% ../../nbs/affine/03_indexed.ipynb #be1b778d
+# %% ../../nbs/affine/03_indexed.ipynb #83312147
+@leaf()
 class IndexLinear(nn.Linear):
     """An `nn.Linear`, with the same checkpoint, that can compute only some of its outputs.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nce_loss', 'sampled_softmax_loss']
 
-# %% ../../nbs/affine/04_losses.ipynb #27bb6060
+# %% ../../nbs/affine/04_losses.ipynb #4a86c787
 import math
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from ..runtime.arguments import check_alike, check_choice, check_finite, shape_error
 from ..runtime.precision import after_autocast, rounded, widened
 from ..runtime.sharing import unexpanded
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/affine/04_losses.ipynb #bffaadbf
 def _checked(
@@ -38,7 +39,8 @@ def _reduced(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
         losses = losses.mean() if reduction == "mean" else losses.sum()
     return rounded(losses, dtype)
 
-# %% ../../nbs/affine/04_losses.ipynb #8df9b2a3
+# %% ../../nbs/affine/04_losses.ipynb #5047fb9a
+@traceable
 def nce_loss(
     scores: Tensor, log_noise: Tensor, *, log_norm: float = 0.0, reduction: str = "mean"
 ) -> Tensor:
@@ -58,6 +60,7 @@ def nce_loss(
     return _reduced(losses, reduction, dtype)
 
 
+@traceable
 def sampled_softmax_loss(scores: Tensor, log_noise: Tensor, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of `scores - log_noise` for column 0, with arguments as in `nce_loss`."""
     s, log_q, dtype = _checked(scores, log_noise, reduction)

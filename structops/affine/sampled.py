@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['floored_logs', 'share_edges', 'draw_words', 'log_probability', 'SampledOutput']
 
-# %% ../../nbs/affine/05_sampled.ipynb #8df551c6
+# %% ../../nbs/affine/05_sampled.ipynb #c7058d8a
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +35,7 @@ from structops.runtime.precision import (
 )
 from ..runtime.sharing import rows_of
 from ..runtime.sizes import check_width
+from ..runtime.traceable import leaf
 
 # %% ../../nbs/affine/05_sampled.ipynb #dfa36619
 _TICKETS = 2**62
@@ -98,7 +99,8 @@ def _from_edges(edges: Tensor) -> Tensor:
     """The log counts of a checkpoint that holds `share_edges` in their place."""
     return floored_logs(precise(edges.diff()))
 
-# %% ../../nbs/affine/05_sampled.ipynb #dc615f2f
+# %% ../../nbs/affine/05_sampled.ipynb #b9195f43
+@leaf()
 class SampledOutput(nn.Module):
     """An output layer over `len(counts)` words, with its loss.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Block2x2Diag', 'Block2x2DiagProduct', 'twiddle_list_concat']
 
-# %% ../../nbs/butterfly/08_block_diag.ipynb #cdab80d6
+# %% ../../nbs/butterfly/08_block_diag.ipynb #45f9d0fd
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..runtime.arguments import check_type, shape_error
 from ..runtime.modules import parameter_dtype
 from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_width
+from ..runtime.traceable import leaf
 
 # %% ../../nbs/butterfly/08_block_diag.ipynb #fbe80f22
 def _operands(twiddle: Tensor, input: Tensor, size: int, complex: bool) -> tuple[Tensor, int]:
@@ -30,7 +31,8 @@ def _operands(twiddle: Tensor, input: Tensor, size: int, complex: bool) -> tuple
         raise shape_error("input", f"(..., {', '.join(map(str, ending))})", input)
     return from_pairs("ABCD", twiddle) if complex and input.is_complex() else twiddle, -len(ending)
 
-# %% ../../nbs/butterfly/08_block_diag.ipynb #27e6798c
+# %% ../../nbs/butterfly/08_block_diag.ipynb #443b548f
+@leaf()
 class Block2x2Diag(nn.Module):
     """One factor of even `size`. `ABCD` is (2, 2, size/2), with a further 2 if complex."""
 
@@ -71,6 +73,7 @@ class Block2x2Diag(nn.Module):
         return super()._apply(convert, *args, **kwargs)
 
 
+@leaf()
 class Block2x2DiagProduct(nn.Module):
     """A tied butterfly of `size`, a power of two up to 2^28, kept as separate factors.
 

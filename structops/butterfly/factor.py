@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['factor', 'factor_backward', 'butterfly_factor_mult']
 
-# %% ../../nbs/butterfly/01_factor.ipynb #2c7b4290
+# %% ../../nbs/butterfly/01_factor.ipynb #5e2c7ac8
 from torch import Tensor
 
 from .pairs import call_with_pairs
 from ..runtime.arguments import check_alike, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/butterfly/01_factor.ipynb #8556db4b
 def factor(ABCD: Tensor, x: Tensor) -> Tensor:
@@ -46,7 +47,8 @@ _operator = register(
     backward=factor_backward,
 )
 
-# %% ../../nbs/butterfly/01_factor.ipynb #438d4be4
+# %% ../../nbs/butterfly/01_factor.ipynb #44df5476
+@traceable
 def butterfly_factor_mult(ABCD: Tensor, input: Tensor) -> Tensor:
     """Multiplies by one butterfly factor, a 2×2 arrangement of diagonal matrices.
 

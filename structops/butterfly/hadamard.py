@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['walsh_hadamard', 'walsh_hadamard_backward', 'hadamard_transform']
 
-# %% ../../nbs/butterfly/11_hadamard.ipynb #8e38ded6
+# %% ../../nbs/butterfly/11_hadamard.ipynb #34f57a91
 import torch
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from ..runtime.arguments import check_alike, check_finite, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/butterfly/11_hadamard.ipynb #8b967571
 def walsh_hadamard(x: Tensor, scale: float) -> Tensor:
@@ -50,7 +51,8 @@ _operator = register(
     unread=("input",),
 )
 
-# %% ../../nbs/butterfly/11_hadamard.ipynb #14b1d684
+# %% ../../nbs/butterfly/11_hadamard.ipynb #69a86e5e
+@traceable
 def hadamard_transform(input: Tensor, scale: float = 1.0) -> Tensor:
     """The Walsh-Hadamard transform along the last dimension, times `scale`.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['all_levels', 'all_levels_backward', 'butterfly_multiply_intermediate', 'butterfly_multiply_intermediate_backward']
 
-# %% ../../nbs/butterfly/05_intermediates.ipynb #d0ce8a55
+# %% ../../nbs/butterfly/05_intermediates.ipynb #6b38dcf5
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .tied import join_tied, tied_shape, tied_sizes, tied_steps
 from ..runtime.arguments import check_alike, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/butterfly/05_intermediates.ipynb #afc08307
 def all_levels(twiddle: Tensor, x: Tensor, increasing_stride: bool) -> Tensor:
@@ -86,7 +87,8 @@ _backward = register(
     derivation=_both_gradients,
 )
 
-# %% ../../nbs/butterfly/05_intermediates.ipynb #fbe303e2
+# %% ../../nbs/butterfly/05_intermediates.ipynb #307d466a
+@traceable
 def butterfly_multiply_intermediate(
     twiddle: Tensor, input: Tensor, increasing_stride: bool = True
 ) -> Tensor:
@@ -98,6 +100,7 @@ def butterfly_multiply_intermediate(
     return y
 
 
+@traceable
 def butterfly_multiply_intermediate_backward(
     grad: Tensor, twiddle: Tensor, intermediates: Tensor, increasing_stride: bool = True
 ) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kronecker_sparse', 'kronecker_sparse_backward', 'ks_multiply']
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #27a7025f
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #4c13adae
 import torch
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from ..runtime.precision import as_factors
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #f695484f
 def kronecker_sparse(W: Tensor, x: Tensor) -> Tensor:
@@ -92,7 +93,8 @@ def _shared(weight: Tensor, input: Tensor) -> Tensor:
     y = _product(blocks, x).mT
     return written_out(y.reshape(*batch, a * b * d).contiguous(), shape)
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #31a0d17e
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #6171906a
+@traceable
 def ks_multiply(weight: Tensor, input: Tensor) -> Tensor:
     """Multiplies by the matrix whose nonzeros, `weight`, fill the pattern Iₐ ⊗ 1_{b×c} ⊗ I_d.
 

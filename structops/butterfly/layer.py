@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Butterfly']
 
-# %% ../../nbs/butterfly/06_layer.ipynb #3e520d37
+# %% ../../nbs/butterfly/06_layer.ipynb #89750569
 import math
 from typing import Any
 
@@ -21,8 +21,10 @@ from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.pruning import refresh_weights
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/06_layer.ipynb #d6348db0
+# %% ../../nbs/butterfly/06_layer.ipynb #e4af3418
+@leaf("to_dense")
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_groups', 'Monarch']
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #0d466563
+# %% ../../nbs/butterfly/16_monarch.ipynb #3b8ee4b7
 from typing import Any
 
 import torch
@@ -20,13 +20,15 @@ from ..runtime.precision import widened
 from ..runtime.pruning import refresh_weights
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #59da7f7b
+# %% ../../nbs/butterfly/16_monarch.ipynb #a37bf2c4
 def check_groups(groups: int) -> int:
     """`groups` as a number of groups, from 1 to 4096."""
     return check_integer("groups", groups, 1, 4096)
 
 
+@leaf("to_dense")
 class Monarch(KeepsComplex):
     """A linear layer whose matrix is a product of two Kronecker-sparse factors.
 

@@ -6,7 +6,7 @@
 __all__ = ['as_diagonals', 'as_matrices', 'step', 'check_nblocks', 'strides', 'multiply', 'levels', 'step_backward',
            'chain_backward', 'multiply_backward', 'butterfly_multiply']
 
-# %% ../../nbs/butterfly/02_multiply.ipynb #f9191175
+# %% ../../nbs/butterfly/02_multiply.ipynb #07f4a0be
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,11 +23,11 @@ from structops.runtime.arguments import (
     check_type,
     shape_error,
 )
-from ..runtime.internals import in_jit_trace
 from ..runtime.precision import as_factors, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/butterfly/02_multiply.ipynb #a4215028
 def as_diagonals(matrices: Tensor, stride: int) -> Tensor:
@@ -163,7 +163,7 @@ _operator = register(
     backward=multiply_backward,
 )
 
-# %% ../../nbs/butterfly/02_multiply.ipynb #8f6b188e
+# %% ../../nbs/butterfly/02_multiply.ipynb #b5dcd2f3
 def _group_size(twiddle: Tensor, input: Tensor, kept: int | None) -> int | None:
     """How many stacks to take at a time, if not all. Bad arguments are left for the operator."""
     if kept is None or torch.compiler.is_compiling():
@@ -171,7 +171,7 @@ def _group_size(twiddle: Tensor, input: Tensor, kept: int | None) -> int | None:
     if not isinstance(twiddle, Tensor) or twiddle.is_nested or twiddle.dim() != 6:
         return None
     nstack, _, _, pairs, _, _ = twiddle.shape
-    if in_jit_trace() or nstack < 2 or not 0 < check_integer("output_size", kept) <= pairs:
+    if nstack < 2 or not 0 < check_integer("output_size", kept) <= pairs:
         return None
     if not isinstance(input, Tensor) or input.is_nested:
         return None
@@ -205,7 +205,8 @@ def _shared(twiddle: Tensor, input: Tensor, increasing: bool, kept: int | None) 
         y = _stacks(twiddle, input, increasing, kept)
     return written_out(y, shape)
 
-# %% ../../nbs/butterfly/02_multiply.ipynb #e4ec1883
+# %% ../../nbs/butterfly/02_multiply.ipynb #15a0903f
+@traceable
 def butterfly_multiply(
     twiddle: Tensor, input: Tensor, increasing_stride: bool = True, output_size: int | None = None
 ) -> Tensor:

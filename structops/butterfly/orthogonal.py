@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['turning_pairs', 'OrthogonalButterfly']
 
-# %% ../../nbs/butterfly/17_orthogonal.ipynb #d8a41266
+# %% ../../nbs/butterfly/17_orthogonal.ipynb #ba0024ed
 import torch
 from torch import Tensor, nn
 
@@ -15,8 +15,9 @@ from ..runtime.modules import real_dtype
 from ..runtime.precision import widened
 from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/17_orthogonal.ipynb #755f7cab
+# %% ../../nbs/butterfly/17_orthogonal.ipynb #943c6598
 def turning_pairs(size: int, nblocks: int) -> list[int]:
     """For each step, how many of its pairs lie wholly within the first `size` positions."""
     log_n = max(1, (size - 1).bit_length())
@@ -35,6 +36,7 @@ def _for_every_pair(angles: Tensor, size: int, nblocks: int) -> Tensor:
     return angles.view(nblocks, -1, pairs)
 
 
+@leaf("inverse", "to_dense")
 class OrthogonalButterfly(nn.Module):
     """An orthogonal `size` × `size` matrix that starts as the identity.
 

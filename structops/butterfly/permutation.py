@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LONGEST', 'log_size', 'bit_reversal', 'Permutation']
 
-# %% ../../nbs/butterfly/12_permutation.ipynb #1a5892d8
+# %% ../../nbs/butterfly/12_permutation.ipynb #cd274efd
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +16,9 @@ from ..runtime.arguments import check_features, check_integer, shape_error
 from ..runtime.indices import INDEX_DTYPES
 from ..runtime.modules import parameter_dtype
 from ..runtime.precision import check_dtypes
+from ..runtime.traceable import leaf, traceable
 
-# %% ../../nbs/butterfly/12_permutation.ipynb #f233a99d
+# %% ../../nbs/butterfly/12_permutation.ipynb #c41a9fce
 LONGEST = 2**30
 
 
@@ -29,6 +30,7 @@ def log_size(name: str, n: Any) -> int:
     return size.bit_length() - 1
 
 
+@traceable
 def bit_reversal(n: int, *, device: torch.device | str | None = None) -> Tensor:
     """The numbers below `n`, a power of two up to 2^30, each with its bits reversed.
 
@@ -64,7 +66,8 @@ def _checked(perm: Any) -> Tensor:
 def _as_floats(perm: Tensor) -> Tensor:
     return perm.float() if perm.is_mps else perm.double()  # MPS has no float64
 
-# %% ../../nbs/butterfly/12_permutation.ipynb #3ea9e00c
+# %% ../../nbs/butterfly/12_permutation.ipynb #7dd7f595
+@leaf("inverse")
 class Permutation(nn.Module):
     """A fixed reordering of the last dimension: `output = input[..., perm]`.
 

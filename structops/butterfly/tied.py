@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tied_steps', 'multiply_tied', 'join_tied', 'multiply_tied_backward', 'butterfly_multiply_tied']
 
-# %% ../../nbs/butterfly/04_tied.ipynb #994b00c6
+# %% ../../nbs/butterfly/04_tied.ipynb #4da7b93f
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +17,7 @@ from ..runtime.arguments import check_alike, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/butterfly/04_tied.ipynb #c3483af1
 def tied_steps(twiddle: Tensor, increasing_stride: bool) -> list[Tensor]:
@@ -77,7 +78,8 @@ _operator = register(
     backward=multiply_tied_backward,
 )
 
-# %% ../../nbs/butterfly/04_tied.ipynb #eeb36e63
+# %% ../../nbs/butterfly/04_tied.ipynb #c228165c
+@traceable
 def butterfly_multiply_tied(
     twiddle: Tensor, input: Tensor, increasing_stride: bool = True
 ) -> Tensor:

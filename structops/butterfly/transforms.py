@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Transform', 'toeplitz', 'circulant', 'fft', 'ifft', 'dct', 'dst', 'hadamard']
 
-# %% ../../nbs/butterfly/13_transforms.ipynb #cb3f08ef
+# %% ../../nbs/butterfly/13_transforms.ipynb #12e06700
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +25,10 @@ from structops.runtime.arguments import (
 )
 from ..runtime.modules import parameter_dtype
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/13_transforms.ipynb #dc66ae48
+# %% ../../nbs/butterfly/13_transforms.ipynb #200228d5
+@leaf("to_dense")
 class Transform(torch.nn.Module):
     """What the functions of `structops.transforms` return.
 

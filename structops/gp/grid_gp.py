@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GridGP']
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #b567818f
+# %% ../../nbs/gp/04_grid_gp.ipynb #736cea9f
 import math
 import warnings
 from dataclasses import replace
@@ -23,6 +23,8 @@ from .observations import Observations
 from .solvers import Limits, Plan
 from .stationary import AxisProduct, check_kernel, in_double
 from ..runtime.arguments import check_integer, check_number, check_type
+from ..runtime.onnx import check_untraced
+from ..runtime.traceable import leaf
 
 # %% ../../nbs/gp/04_grid_gp.ipynb #a6263fa6
 class Conditioned(Memory):
@@ -107,7 +109,8 @@ class Conditioned(Memory):
                 )
             return known["posterior"], self.offset.item()
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #f14a88df
+# %% ../../nbs/gp/04_grid_gp.ipynb #f52b9269
+@leaf("predict")
 class Predicting(Conditioned):
     """What can be asked of the posterior."""
 
@@ -118,6 +121,7 @@ class Predicting(Conditioned):
         a tensor, results have its dtype, and the mean is differentiable in it. For anything else
         they are NumPy arrays in float64.
         """
+        check_untraced("GridGP", "its steps depend on the points. Save its state_dict instead.")
         check_type("return_std", return_std, bool)
         points = self._checked_points(x)
         posterior, offset = self._posterior(points.shape[-1])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights', 'Axis', 'on_grid', 'weights', 'with_far_points', 'GridInterpolationKernel']
 
-# %% ../../nbs/gp/02_kernel.ipynb #dd38c812
+# %% ../../nbs/gp/02_kernel.ipynb #c06c84e2
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +24,8 @@ from .strategy import PredictionStrategy, adopt, postponed, predicting_with
 from .toeplitz import lag_table, toeplitz
 from ..interpolation.cubic import MOST_AXES, check_axes, check_inside, cubic_interpolation
 from ..runtime.arguments import check_integer, shape_error
+from ..runtime.onnx import check_untraced
+from ..runtime.traceable import leaf
 
 # %% ../../nbs/gp/02_kernel.ipynb #b67f8b58
 Weights = tuple[Tensor, Tensor]  # indices and values
@@ -140,7 +142,8 @@ def with_far_points(kernel: Kernel, grid: Sequence[Tensor], *inputs: Tensor, **p
             terms.append(_product(to_linear_operator(block), left, right))
     return operators.SumLinearOperator(*terms)
 
-# %% ../../nbs/gp/02_kernel.ipynb #225a5034
+# %% ../../nbs/gp/02_kernel.ipynb #c5e58159
+@leaf()
 class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type: ignore[misc]
     """Interpolates a stationary kernel from a grid (SKI). It takes GPyTorch's arguments.
 
@@ -207,6 +210,7 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
         **params: Any,
     ) -> Any:
         """The covariance of `x1` and `x2` as a lazy matrix, or its diagonal."""
+        check_untraced("GridInterpolationKernel", "its steps depend on the points. Use it eagerly.")
         same = x1 is x2 or (not (x1.requires_grad or x2.requires_grad) and x1.equal(x2))
         inputs = [x.mT[..., None] if last_dim_is_batch else x for x in ([x1] if same else [x1, x2])]
         for x in inputs:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['axis_weights', 'stencil', 'stencil_backward', 'cubic_interpolation']
 
-# %% ../../nbs/interpolation/02_cubic.ipynb #6fefc100
+# %% ../../nbs/interpolation/02_cubic.ipynb #5615ec24
 import math
 from collections.abc import Sequence
 
@@ -24,6 +24,7 @@ from structops.runtime.precision import (
 )
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/interpolation/02_cubic.ipynb #575b9fc3
 def axis_weights(x: Tensor, nodes: Tensor, slope: bool = False) -> tuple[Tensor, Tensor]:
@@ -206,7 +207,8 @@ def grid_arguments(
     nodes = torch.cat([grid.detach().to(points.dtype) for grid in grids])
     return points, nodes, [grid.shape[0] for grid in grids], eps
 
-# %% ../../nbs/interpolation/02_cubic.ipynb #2c2a47f2
+# %% ../../nbs/interpolation/02_cubic.ipynb #3630eeff
+@traceable
 def cubic_interpolation(grids: Sequence[Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
     """The `indices` and `values`, both (..., 4^d), that interpolate a grid at `points` (..., d).
 

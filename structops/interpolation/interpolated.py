@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['interpolated_matmul']
 
-# %% ../../nbs/interpolation/03_interpolated.ipynb #29209279
+# %% ../../nbs/interpolation/03_interpolated.ipynb #caba53b7
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..runtime.precision import after_autocast, rounded, widened
 from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/interpolation/03_interpolated.ipynb #b95af57e
 def _check_base(base: Any) -> None:
@@ -40,7 +41,8 @@ def _on_side(side: str, product: Callable[..., Tensor], *args: Any) -> Tensor:
     except IndexError as error:
         raise IndexError(f"{side}{error}") from None
 
-# %% ../../nbs/interpolation/03_interpolated.ipynb #4d51bdbe
+# %% ../../nbs/interpolation/03_interpolated.ipynb #54fdd576
+@traceable
 def interpolated_matmul(
     base: Any,
     left_indices: Tensor,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gather', 'scatter', 'sample', 'gather_backward', 'scatter_backward', 'interp_matmul', 'interp_t_matmul']
 
-# %% ../../nbs/interpolation/01_products.ipynb #c71f79d1
+# %% ../../nbs/interpolation/01_products.ipynb #0f6587f8
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -24,6 +24,7 @@ from ..runtime.indices import check_indices
 from ..runtime.register import register
 from ..runtime.rules import Gradients
 from ..runtime.sharing import NO_ROW, rows_of, unexpanded
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/interpolation/01_products.ipynb #3f9ccf32
 def _nodes(indices: Tensor, t: int, grids: Sequence[int]) -> Tensor:
@@ -102,7 +103,7 @@ def scatter_backward(
     d_values = sample(indices, y, g, values.shape[:-2]) if needs[1] else None
     return None, d_values, gather(indices, values, g, y.shape[:-2]) if needs[2] else None
 
-# %% ../../nbs/interpolation/01_products.ipynb #4354fed1
+# %% ../../nbs/interpolation/01_products.ipynb #45d9e0cd
 _gather = register(
     "interp_matmul(Tensor indices, Tensor values, Tensor rhs) -> Tensor",
     family="interpolation",
@@ -125,6 +126,7 @@ _scatter = register(
 )
 
 
+@traceable
 def interp_matmul(indices: Tensor, values: Tensor, rhs: Tensor) -> Tensor:
     """W @ rhs, where row i of W has `values[..., i, :]` in the columns `indices[..., i, :]`.
 
@@ -138,6 +140,7 @@ def interp_matmul(indices: Tensor, values: Tensor, rhs: Tensor) -> Tensor:
     return call.finished(_gather(*call.operands))
 
 
+@traceable
 def interp_t_matmul(indices: Tensor, values: Tensor, rhs: Tensor, size: int) -> Tensor:
     """Wᵀ @ rhs, for the W of `interp_matmul` with `size` columns, at most 2^32.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Init', 'INITS', 'starting_slopes', 'LearnedNonlin']
 
-# %% ../../nbs/piecewise/03_layer.ipynb #657119f4
+# %% ../../nbs/piecewise/03_layer.ipynb #aa889ab0
 import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from ..runtime.arguments import as_float, check_integer, check_type
 from ..runtime.modules import real_dtype
 from ..runtime.pruning import refresh_weights
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,7 +85,8 @@ def check_pieces(num_pieces: int, spacing: float) -> tuple[int, float]:
         raise ValueError(f"spacing must be positive and finite, got {spacing}")
     return num_pieces, float(spacing)
 
-# %% ../../nbs/piecewise/03_layer.ipynb #47054071
+# %% ../../nbs/piecewise/03_layer.ipynb #d29592b4
+@leaf("total_variation")
 class LearnedNonlin(nn.Module):
     """A learned piecewise-linear activation for each channel. See `learned_nonlin`.
 

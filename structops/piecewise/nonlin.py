@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lines', 'locate', 'nonlin', 'nonlin_backward', 'learned_nonlin']
 
-# %% ../../nbs/piecewise/01_nonlin.ipynb #b905a250
+# %% ../../nbs/piecewise/01_nonlin.ipynb #fcc382f5
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -22,6 +22,7 @@ from ..runtime.precision import precise
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/piecewise/01_nonlin.ipynb #0e1a95d5
 def lines(params: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,7 +141,8 @@ def _innermost(input: Tensor, dim: int) -> int | None:
                 return moved
     return None
 
-# %% ../../nbs/piecewise/01_nonlin.ipynb #faa8ee1f
+# %% ../../nbs/piecewise/01_nonlin.ipynb #85a77a87
+@traceable
 def learned_nonlin(input: Tensor, params: Tensor, dim: int) -> Tensor:
     """Applies to each channel a continuous piecewise-linear function of its own, with f(0) = 0.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['var_lstm_cell', 'var_gru_cell', 'skip_lstm_cell', 'skip_gru_cell']
 
-# %% ../../nbs/recurrent/04_cells.ipynb #9794fd3f
+# %% ../../nbs/recurrent/04_cells.ipynb #f33709e1
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from .layer import handed_over, run_layer
 from .shared import has_repeats, run_shared
 from .through_time import Layer
 from ..runtime.arguments import common_batch, shape_error
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/recurrent/04_cells.ipynb #cae0df94
 _OPTIONAL = "b_ih", "b_hh", "noise_in", "noise_hidden"
@@ -64,7 +65,8 @@ def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> 
     new_h = new_h.clone() if new_h.dtype is dtype else new_h.to(dtype)  # a tensor of its own
     return (new_h, handed_over(new_c, dtype)) if c else new_h
 
-# %% ../../nbs/recurrent/04_cells.ipynb #9fdcbfa0
+# %% ../../nbs/recurrent/04_cells.ipynb #cf851f79
+@traceable
 def var_lstm_cell(
     input: Tensor,
     hidden: tuple[Tensor, Tensor],
@@ -91,6 +93,7 @@ def var_lstm_cell(
     return h, c
 
 
+@traceable
 def var_gru_cell(
     input: Tensor,
     hidden: Tensor,
@@ -109,6 +112,7 @@ def var_gru_cell(
     return h
 
 
+@traceable
 def skip_lstm_cell(
     input: Tensor,
     hidden: tuple[Tensor, Tensor],
@@ -129,6 +133,7 @@ def skip_lstm_cell(
     return h, c
 
 
+@traceable
 def skip_gru_cell(
     input: Tensor,
     hidden: Tensor,

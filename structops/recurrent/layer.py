@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['flipped', 'run_layer', 'handed_over', 'recurrent_layer']
 
-# %% ../../nbs/recurrent/03_layer.ipynb #ca063ba2
+# %% ../../nbs/recurrent/03_layer.ipynb #2396d74d
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .arguments import in_working_precision, layer_shape
+from .scanned import scanned
 from .through_time import Layer, layer_backward, through_time
 from ..runtime.indices import check_indices
 from ..runtime.internals import in_jit_trace
@@ -25,10 +26,10 @@ def flipped(a: Layer) -> Layer:
     skips = None if a.skip_connect is None else a.input.shape[0] - a.skip_connect.flip(0)
     return a._replace(input=a.input.flip(0), mask=mask, skip_connect=skips)
 
-# %% ../../nbs/recurrent/03_layer.ipynb #6d72ea58
-def _derivation(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+# %% ../../nbs/recurrent/03_layer.ipynb #e5198033
+def _derivation(*args: Any, loop: Any = through_time) -> tuple[Tensor, Tensor, Tensor]:
     a, (reverse, keep) = Layer(*args[:12]), args[12:]
-    output, c, kept = through_time(flipped(a) if reverse else a)
+    output, c, kept = loop(flipped(a) if reverse else a)
     output, kept = (output.flip(0), kept.flip(0)) if reverse else (output, kept)
     return output, c.clone(), kept.detach() if keep else kept.new_empty((0, *kept.shape[1:]))
 
@@ -63,6 +64,7 @@ _operator = register(
     covers=lambda input, *_: input.numel() > 0,
     takes_none=True,
     autocast=None,
+    onnx=lambda *args: _derivation(*args[:13], False, loop=scanned),
 )
 
 # %% ../../nbs/recurrent/03_layer.ipynb #150d8a3e

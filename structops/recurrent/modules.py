@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VarLSTM', 'VarGRU', 'VarSkipLSTM', 'VarSkipGRU']
 
-# %% ../../nbs/recurrent/05_modules.ipynb #ce22fecb
+# %% ../../nbs/recurrent/05_modules.ipynb #29d43059
 import re
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
@@ -18,8 +18,9 @@ from .sequences import Sequences
 from .stack import PARAMETERS, Stack
 from ..runtime.arguments import check_type
 from ..runtime.pruning import refresh_weights
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/recurrent/05_modules.ipynb #eb660114
+# %% ../../nbs/recurrent/05_modules.ipynb #8c6bac7a
 State = Tensor | tuple[Tensor, Tensor]
 Batch = Tensor | PackedSequence
 _Self = TypeVar("_Self", bound="_Variational")
@@ -53,6 +54,7 @@ def _refresh(module: nn.RNNBase) -> None:
             raise ValueError(f"module must have {expected}, got a plain tensor as {name}")
 
 
+@leaf("step")
 class _Variational(Stack):
     skips = False
     _twin: ClassVar[type[nn.LSTM] | type[nn.GRU]]
@@ -111,6 +113,7 @@ class _Variational(Stack):
         return module.train(self.training)
 
 
+@leaf("step")
 class _Skipping(Stack):
     skips = True
 

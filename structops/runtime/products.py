@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['full_matmul']
 
-# %% ../../nbs/runtime/15_products.ipynb #1bd28f6c
+# %% ../../nbs/runtime/15_products.ipynb #c9249bb9
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -78,9 +78,10 @@ _operator = register(
     jvp=lambda da, db, a, b: _matmul(da, b) + _matmul(a, db),
     covers=lambda a, b: False,
     autocast=None,
+    onnx=torch.matmul,
 )
 
-# %% ../../nbs/runtime/15_products.ipynb #2aa187c0
+# %% ../../nbs/runtime/15_products.ipynb #a073fa28
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
@@ -99,7 +100,7 @@ class _Eager(torch.autograd.Function):
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not nothing_intercepts((a, b)):
-        return _operator.op(a, b)  # type: ignore[no-any-return]
+        return _operator(a, b)  # type: ignore[no-any-return]
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         return _Eager.apply(a, b)  # type: ignore[no-any-return]
     return _product(a, b)

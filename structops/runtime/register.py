@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/runtime/08_register.ipynb #5f58dc42
+# %% ../../nbs/runtime/08_register.ipynb #668b4fc4
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import contains
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from structops.runtime.internals import (
     AUTOCAST_KEYS,
     below_autograd,
     in_forward_mode,
+    in_onnx_export,
     in_transform,
     nothing_intercepts,
 )
@@ -38,7 +40,9 @@ _LIBRARIES: list[torch.library.Library] = []  # a registration ends when its lib
 class Operator:
     """A registered operator. Call it with all the arguments of its schema, by position."""
 
-    def __init__(self, schema: str, family: str, autocast: Autocast, **rules: Any) -> None:
+    def __init__(
+        self, schema: str, family: str, autocast: Autocast, onnx: Any, **rules: Any
+    ) -> None:
         match = re.fullmatch(r"(\w+)\((.+)\) -> (.+)", schema)
         if not match:
             raise ValueError(f"schema must read 'name(arguments) -> results', got {schema!r}")
@@ -49,6 +53,7 @@ class Operator:
         for role in ("inert", "unread"):
             rules[role] = tuple(i for i in tensors if self.arguments[i][1] in rules[role])
         self.autocast, self.rules = autocast, Rules(tensors, **rules)
+        self.onnx_rules = replace(self.rules, derivation=onnx or self.rules.derivation)
         self.plain_types = [_PLAIN_TYPES.get(kind, (list, tuple)) for kind in kinds]
         self.kernels = Kernels(name, family, self.rules, len(kinds), outputs)
         # A notebook registers an operator that its own export may have registered already.
@@ -91,6 +96,8 @@ class Operator:
                 self._check_types(args)
                 raise
         self._check_types(args)
+        if in_onnx_export() and not autocast_device(args):
+            return self.onnx_rules.forward(args)
         return self.op(*args)
 
     def _check_types(self, args: Sequence[Any]) -> None:
@@ -136,6 +143,8 @@ class Operator:
             return self.op(*map(cast, args))
 
     def _autograd(self, *args: Any) -> Any:
+        if in_onnx_export():  # of a graph that already holds the operator
+            return self.onnx_rules.forward(args)
         tensors = (arg for arg in args if isinstance(arg, Tensor))
         if in_forward_mode() and any(
             forward_ad.unpack_dual(t).tangent is not None for t in tensors
@@ -193,7 +202,7 @@ class _HandDerived(torch.autograd.Function):
                 found = operator.vjp(*values, recorded)
         return rules.placed(as_tuple(found), len(args))
 
-# %% ../../nbs/runtime/08_register.ipynb #b7496000
+# %% ../../nbs/runtime/08_register.ipynb #5db8f7cc
 def register(
     schema: str,
     *,
@@ -209,6 +218,7 @@ def register(
     unread: Sequence[str] = (),
     takes_none: bool = False,
     autocast: Autocast = "product",
+    onnx: Callable[..., Any] | None = None,
 ) -> Operator:
     """Defines `torch.ops.structops.<name>` from a schema without defaults, and its rules.
 
@@ -217,7 +227,7 @@ def register(
     the gradient of tensor argument `i`. Either may end in a further `bool deterministic`.
 
     Under autocast, floating-point arguments are cast to the autocast dtype (`"product"`), to
-    `"float32"`, or not at all (`None`).
+    `"float32"`, or not at all (`None`). An ONNX file holds `onnx`, or else the derivation.
     """
     if jvp and not backward:
         raise ValueError("backward must be given along with jvp, got None")
@@ -225,6 +235,7 @@ def register(
         schema,
         family,
         autocast,
+        onnx,
         shape=shape,
         derivation=derivation,
         backward=backward,

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['NO_ROW', 'unexpanded', 'written_out', 'rows_of']
 
-# %% ../../nbs/runtime/17_sharing.ipynb #dc8ff6cd
+# %% ../../nbs/runtime/17_sharing.ipynb #9f05de0e
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .internals import in_forward_mode, in_jit_trace, in_transform
+from .internals import in_forward_mode, in_jit_trace, in_onnx_export, in_transform
 
 NO_ROW = -(2**62)  # an index that stays out of range when an offset is added
 
@@ -36,10 +36,10 @@ def written_out(result: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A result of unexpanded operands, in the `shape` that the expanded ones would have given."""
     return result if result.shape == shape else result.expand(shape).contiguous()
 
-# %% ../../nbs/runtime/17_sharing.ipynb #fdfda89f
+# %% ../../nbs/runtime/17_sharing.ipynb #9773e36b
 def rows_of(table: Tensor, j: Tensor) -> Tensor:
     """table[j], for a vector or a matrix, but a negative index is an error."""
-    if not in_transform():
+    if not (in_transform() or in_onnx_export()):
         return table.index_select(0, j.flatten()).reshape((*j.shape, *table.shape[1:]))
     j = j.long().where((j >= 0) & (j < table.shape[0]), NO_ROW)
     return F.embedding(j, table) if table.dim() == 2 else F.embedding(j, table[:, None])[..., 0]

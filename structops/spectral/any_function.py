@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Elementwise', 'derivative', 'chord_slopes', 'matrix_function']
 
-# %% ../../nbs/spectral/05_any_function.ipynb #5977f675
+# %% ../../nbs/spectral/05_any_function.ipynb #e5bf138d
 import math
 from collections.abc import Callable
 
@@ -18,6 +18,7 @@ from ..runtime.internals import in_export, in_transform
 from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
+from ..runtime.traceable import traceable
 from .arguments import check_square, result_dtype
 from .eigh import compose, decomposition, gaps_of, rounding_of
 from .functions import daleckii_krein
@@ -115,7 +116,7 @@ def _may_be_differentiated(values: Tensor) -> bool:
         return torch.is_grad_enabled() or in_export()
     return may_be_differentiated(values)
 
-# %% ../../nbs/spectral/05_any_function.ipynb #c5bfc0f6
+# %% ../../nbs/spectral/05_any_function.ipynb #3e20270d
 def _off_diagonal(K: Tensor) -> Tensor:
     return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
 
@@ -166,6 +167,7 @@ _compose = register(
 )
 
 
+@traceable
 def matrix_function(matrix: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     """V fn(Λ) Vᵀ of a symmetric matrix, with a gradient that is exact at repeated eigenvalues.
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['dominant', 'high_power', 'converge', 'resolve', 'converge_backward']
 
-# %% ../../nbs/spectral/13_dominant.ipynb #9369dafb
+# %% ../../nbs/spectral/13_dominant.ipynb #758dffce
 import math
 
 import torch
 from torch import Tensor
 
+from ..runtime.onnx import cannot
 from ..runtime.opaque import opaque
 from ..runtime.register import register
 from ..runtime.rules import Gradients
@@ -99,7 +100,7 @@ def converge(M: Tensor, start: Tensor) -> Tensor:
     v: Tensor = _opaque_converge(M.detach()[(None,) * (start.dim() + 1 - M.dim())], start.detach())
     return v
 
-# %% ../../nbs/spectral/13_dominant.ipynb #1081fd87
+# %% ../../nbs/spectral/13_dominant.ipynb #d1171680
 def resolve(M: Tensor, v: Tensor, g: Tensor) -> Tensor:
     """(I − P M / λ)⁻¹ P g / λ, or zero if λ is."""
     one = v
@@ -132,4 +133,5 @@ dominant = register(
     saves_outputs=True,
     covers=lambda M, v: M.shape[-1] <= LARGEST_HELD and power_covers(M, v),
     autocast="float32",
+    onnx=cannot("power_iteration", "the number of its steps depends on the data. Give num_iter."),
 )

@@ -6,7 +6,7 @@
 __all__ = ['own_scales', 'gaps_of', 'ties', 'pair_terms', 'nan_where', 'slack_of', 'clamped', 'series_weights', 'compose',
            'decompose_backward', 'decompose_jvp', 'Eigenpairs', 'eigh', 'top_eigh']
 
-# %% ../../nbs/spectral/03_eigh.ipynb #81f8ee8a
+# %% ../../nbs/spectral/03_eigh.ipynb #469e2777
 import math
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from torch import Tensor
 
 from ..runtime.arguments import check_choice, check_integer, check_number
 from ..runtime.indices import is_readable
+from ..runtime.onnx import cannot
 from ..runtime.precision import product_dtype, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
+from ..runtime.traceable import traceable
 from .arguments import LARGEST_HELD, check_rank, check_square, result_dtype
 from .second_order import may_be_differentiated, singular_zero
 from .solver import decompose, tolerance
@@ -185,7 +187,7 @@ def decompose_jvp(
     zero = singular_zero(lost, M)
     return d_values + zero[..., 0], V @ _quotients(X, gaps, lost & noise, lost) + zero
 
-# %% ../../nbs/spectral/03_eigh.ipynb #2bcc3de0
+# %% ../../nbs/spectral/03_eigh.ipynb #13d8e27e
 def _shape(
     matrix: Tensor, num_terms: int, slack: float, rounding: float, _: float | None
 ) -> list[Spec]:
@@ -223,9 +225,15 @@ decomposition = register(
     check=_check,
     takes_none=True,
     autocast="float32",
+    onnx=cannot(
+        "eigh",
+        "ONNX has no eigendecomposition. Compute the result beforehand, or use power_iteration "
+        "with num_iter. ZCANorm and PCADenoise need none in eval mode, if torch.onnx.export is "
+        "given the module itself and not an ExportedProgram.",
+    ),
 )
 
-# %% ../../nbs/spectral/03_eigh.ipynb #89430e70
+# %% ../../nbs/spectral/03_eigh.ipynb #88997dc2
 class Eigenpairs(NamedTuple):
     """Eigenvalues, and their eigenvectors as columns."""
 
@@ -233,6 +241,7 @@ class Eigenpairs(NamedTuple):
     eigenvectors: Tensor
 
 
+@traceable
 def eigh(matrix: Tensor, *, grad: str = "exact", num_terms: int = 20) -> Eigenpairs:
     """The ascending `eigenvalues` (..., n) and the `eigenvectors` (..., n, n) of `matrix`.
 
@@ -255,6 +264,7 @@ def eigh(matrix: Tensor, *, grad: str = "exact", num_terms: int = 20) -> Eigenpa
     return Eigenpairs(rounded(values, dtype), rounded(V, dtype))
 
 
+@traceable
 def top_eigh(matrix: Tensor, k: int, *, grad: str = "exact", num_terms: int = 20) -> Eigenpairs:
     """The `k` largest `eigenvalues` (..., k), descending, and their `eigenvectors` (..., n, k).
 

@@ -6,7 +6,7 @@
 __all__ = ['FUNCTIONS', 'SQRT', 'INV_SQRT', 'LOG', 'PROJECTOR', 'daleckii_krein', 'slopes', 'arguments_of',
            'projector_derivative', 'apply_function', 'sqrtm', 'inv_sqrtm', 'logm', 'eigenprojector']
 
-# %% ../../nbs/spectral/04_functions.ipynb #42174b85
+# %% ../../nbs/spectral/04_functions.ipynb #c09e197d
 import math
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..runtime.arguments import check_number, shape_error
 from ..runtime.precision import precise, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Rules, Spec
+from ..runtime.traceable import traceable
 from .arguments import check_rank, check_square, result_dtype
 from structops.spectral.eigh import (
     clamped,
@@ -171,7 +172,7 @@ def _derivative(change: Tensor, M: Tensor, *rest: Any) -> Tensor:
         return _FIRST.differentiable((change, M, *rest))  # type: ignore[no-any-return]
     return _first(change, M, *rest)
 
-# %% ../../nbs/spectral/04_functions.ipynb #ea9efe0b
+# %% ../../nbs/spectral/04_functions.ipynb #9b2428c1
 _map = register(
     "spectral_map(Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, "
     "float slack, bool trusted) -> Tensor",
@@ -199,6 +200,7 @@ def apply_function(
     return rounded(_map(M, values, V, function, eps, k, slack, trusted), dtype)
 
 
+@traceable
 def sqrtm(matrix: Tensor, eps: float = 0.0) -> Tensor:
     """The square root of a semidefinite matrix (..., n, n): V √(max(Λ, 0) + eps) Vᵀ.
 
@@ -209,6 +211,7 @@ def sqrtm(matrix: Tensor, eps: float = 0.0) -> Tensor:
     return apply_function(matrix, SQRT, eps)
 
 
+@traceable
 def inv_sqrtm(matrix: Tensor, eps: float = 0.0) -> Tensor:
     """The inverse square root, which whitens.
 
@@ -218,11 +221,13 @@ def inv_sqrtm(matrix: Tensor, eps: float = 0.0) -> Tensor:
     return apply_function(matrix, INV_SQRT, eps)
 
 
+@traceable
 def logm(matrix: Tensor, eps: float = 0.0) -> Tensor:
     """The matrix logarithm. As in `inv_sqrtm`, a singular matrix gives NaN without an `eps`."""
     return apply_function(matrix, LOG, eps)
 
 
+@traceable
 def eigenprojector(matrix: Tensor, k: int) -> Tensor:
     """The projector (..., n, n) onto the eigenvectors of the `k` largest eigenvalues.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CovarianceNorm', 'ZCANorm', 'PCADenoise']
 
-# %% ../../nbs/spectral/06_layers.ipynb #67ccad8d
+# %% ../../nbs/spectral/06_layers.ipynb #5ad9d21a
 from collections.abc import Callable
 from typing import Any
 
@@ -21,15 +21,18 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.modules import real_dtype
+from ..runtime.onnx import folded
 from ..runtime.precision import REAL_DTYPES, precise, widened
 from ..runtime.processes import Processes
 from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
+from ..runtime.traceable import leaf
 from .arguments import check_rank
 from .eigh import top_eigh
 from .functions import INV_SQRT, apply_function
 
-# %% ../../nbs/spectral/06_layers.ipynb #24c78c40
+# %% ../../nbs/spectral/06_layers.ipynb #bda4198e
+@leaf()
 class CovarianceNorm(nn.Module):
     """Centres the channels, and multiplies each group by a function of its covariance."""
 
@@ -139,7 +142,7 @@ class CovarianceNorm(nn.Module):
                 self._track(mean.detach(), covariance.detach().to(x.dtype), total)
             else:
                 x, covariance = x - self.running_mean.view(*shape, 1), self.running_cov
-            W = self._matrix(widened(covariance)).to(x.dtype)
+            W = folded(lambda C: self._matrix(widened(C)), covariance).to(x.dtype)
             if self.weight is None or self.bias is None:
                 y = full_matmul(W, x)
             else:

@@ -6,7 +6,7 @@
 __all__ = ['normalise', 'times', 'iterate', 'reject', 'outer_sum', 'shared_dims', 'iterate_backward', 'iterate_jvp',
            'power_iteration_unstable']
 
-# %% ../../nbs/spectral/01_power.ipynb #51788611
+# %% ../../nbs/spectral/01_power.ipynb #9a7245d3
 from collections.abc import Callable
 
 import torch
@@ -17,6 +17,7 @@ from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded
+from ..runtime.traceable import traceable
 from .arguments import check_square, result_dtype
 
 # %% ../../nbs/spectral/01_power.ipynb #2afb2e69
@@ -163,7 +164,8 @@ def broadcast_call(
     result = rounded(operator(M, v, *options), dtype)
     return result.unsqueeze(-1) if column else result
 
-# %% ../../nbs/spectral/01_power.ipynb #761b5854
+# %% ../../nbs/spectral/01_power.ipynb #23676579
+@traceable
 def power_iteration_unstable(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> Tensor:
     """Exactly `num_iter` steps of `power_iteration`, under the name that Wang et al. give them."""
     return broadcast_call(unrolled, matrix, vector, check_steps(num_iter))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['series', 'series_backward', 'series_jvp', 'power_iteration_once', 'power_iteration']
 
-# %% ../../nbs/spectral/02_series.ipynb #847e7ecf
+# %% ../../nbs/spectral/02_series.ipynb #77894b63
 import math
 
 import torch
@@ -15,6 +15,7 @@ from ..runtime.arguments import check_choice
 from ..runtime.precision import rounded
 from ..runtime.register import register
 from ..runtime.rules import Gradients
+from ..runtime.traceable import traceable
 from .arguments import result_dtype
 from .dominant import dominant
 from structops.spectral.power import (
@@ -62,7 +63,7 @@ def series_jvp(
     """The tangent whose transpose `series_backward` is."""
     return series(M, v, times(d_M, v), num_iter)
 
-# %% ../../nbs/spectral/02_series.ipynb #41c16c69
+# %% ../../nbs/spectral/02_series.ipynb #46d08371
 _at_the_result = register(
     "power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
     family="spectral",
@@ -81,6 +82,7 @@ def _at_the_eigenvector(M: Tensor, start: Tensor) -> Tensor:
     return v
 
 
+@traceable
 def power_iteration_once(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> Tensor:
     """Returns `vector`, a known dominant unit eigenvector of `matrix`, with a bounded gradient.
 
@@ -91,6 +93,7 @@ def power_iteration_once(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> 
     return broadcast_call(_at_the_result, matrix, vector, check_steps(num_iter), False)
 
 
+@traceable
 def power_iteration(
     matrix: Tensor,
     vector: Tensor | None = None,
