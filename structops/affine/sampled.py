@@ -99,7 +99,7 @@ def _from_edges(edges: Tensor) -> Tensor:
     """The log counts of a checkpoint that holds `share_edges` in their place."""
     return floored_logs(precise(edges.diff()))
 
-# %% ../../nbs/affine/05_sampled.ipynb #b9195f43
+# %% ../../nbs/affine/05_sampled.ipynb #05b8f4c9
 @leaf()
 class SampledOutput(nn.Module):
     """An output layer over `len(counts)` words, with its loss.
@@ -208,7 +208,7 @@ class SampledOutput(nn.Module):
         def of(rows: Tensor, words: Tensor) -> Tensor:
             return -widened(self.linear(rows)).log_softmax(1).gather(1, words[:, None])[:, 0]
 
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or in_jit_trace():
             return of(hidden, target)
         rows = max(8, 2**26 // self.linear.out_features)  # all logits at once may not fit
         return torch.cat(list(map(of, hidden.split(rows), target.split(rows))))

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['kronecker_sparse', 'kronecker_sparse_backward', 'ks_multiply']
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #4c13adae
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #a49a7bc3
 import torch
 from torch import Tensor
 
+from .blocks import kronecker_sparse_by_blocks
 from ..runtime.arguments import check_alike, check_dense, check_type, shape_error
-from ..runtime.internals import in_transform
+from ..runtime.internals import in_onnx_export, in_transform
 from ..runtime.precision import as_factors
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
@@ -40,7 +41,7 @@ def kronecker_sparse_backward(
         d_W = torch.einsum("nijl,nikl->ijkl", g.reshape(-1, a, b, d), x.reshape(-1, a, c, d).conj())
     return d_W, kronecker_sparse(W.transpose(1, 2).conj(), g) if needs[1] else None
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #41557a9c
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #8c2741c8
 def _product_shape(weight: Tensor, input: Tensor) -> tuple[int, ...]:
     if weight.dim() != 4 or weight.numel() == 0:
         raise shape_error("weight", "(a, b, c, d), all at least 1", weight)
@@ -62,6 +63,7 @@ _operator = register(
     derivation=kronecker_sparse,
     backward=kronecker_sparse_backward,
     covers=lambda weight, _: not weight.is_complex(),
+    onnx=kronecker_sparse_by_blocks,
 )
 
 
@@ -72,7 +74,12 @@ def _torch_is_faster(weight: Tensor) -> bool:
 
 
 def _product(weight: Tensor, input: Tensor) -> Tensor:
-    if weight.dim() == 4 and not weight.is_nested and _torch_is_faster(weight):
+    if (
+        weight.dim() == 4
+        and not weight.is_nested
+        and _torch_is_faster(weight)
+        and not in_onnx_export()
+    ):
         check_type("input", input, Tensor)
         factors = as_factors({"weight": weight, "input": input})
         _shape(**factors)

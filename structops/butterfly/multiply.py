@@ -6,7 +6,7 @@
 __all__ = ['as_diagonals', 'as_matrices', 'step', 'check_nblocks', 'strides', 'multiply', 'levels', 'step_backward',
            'chain_backward', 'multiply_backward', 'butterfly_multiply']
 
-# %% ../../nbs/butterfly/02_multiply.ipynb #07f4a0be
+# %% ../../nbs/butterfly/02_multiply.ipynb #cebd8585
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .blocks import multiply_by_blocks
 from .factor import factor, factor_backward
 from structops.runtime.arguments import (
     check_alike,
@@ -127,7 +128,7 @@ def multiply_backward(
     d_twiddle = torch.stack(d_matrices, 1).reshape(twiddle.shape) if needs[0] else None
     return d_twiddle, d_x[..., :m] if needs[1] else None
 
-# %% ../../nbs/butterfly/02_multiply.ipynb #25eb33bf
+# %% ../../nbs/butterfly/02_multiply.ipynb #59176497
 def _product_shape(twiddle: Tensor, input: Tensor, output_size: int | None) -> tuple[int, ...]:
     nstack, nblocks, log_n, pairs, rows, columns = twiddle.shape if twiddle.dim() == 6 else (0,) * 6
     n, shape = 2 * pairs, input.shape
@@ -161,6 +162,7 @@ _operator = register(
     shape=_shape,
     derivation=multiply,
     backward=multiply_backward,
+    onnx=multiply_by_blocks,
 )
 
 # %% ../../nbs/butterfly/02_multiply.ipynb #b5dcd2f3

@@ -109,7 +109,7 @@ class Conditioned(Memory):
                 )
             return known["posterior"], self.offset.item()
 
-# %% ../../nbs/gp/04_grid_gp.ipynb #f52b9269
+# %% ../../nbs/gp/04_grid_gp.ipynb #39da432a
 @leaf("predict")
 class Predicting(Conditioned):
     """What can be asked of the posterior."""
@@ -121,7 +121,7 @@ class Predicting(Conditioned):
         a tensor, results have its dtype, and the mean is differentiable in it. For anything else
         they are NumPy arrays in float64.
         """
-        check_untraced("GridGP", "its steps depend on the points. Save its state_dict instead.")
+        check_untraced("GridGP", "its steps depend on the points. Deploy it in Python.")
         check_type("return_std", return_std, bool)
         points = self._checked_points(x)
         posterior, offset = self._posterior(points.shape[-1])

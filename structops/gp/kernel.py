@@ -142,7 +142,7 @@ def with_far_points(kernel: Kernel, grid: Sequence[Tensor], *inputs: Tensor, **p
             terms.append(_product(to_linear_operator(block), left, right))
     return operators.SumLinearOperator(*terms)
 
-# %% ../../nbs/gp/02_kernel.ipynb #c5e58159
+# %% ../../nbs/gp/02_kernel.ipynb #aa481b81
 @leaf()
 class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type: ignore[misc]
     """Interpolates a stationary kernel from a grid (SKI). It takes GPyTorch's arguments.
@@ -210,7 +210,9 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
         **params: Any,
     ) -> Any:
         """The covariance of `x1` and `x2` as a lazy matrix, or its diagonal."""
-        check_untraced("GridInterpolationKernel", "its steps depend on the points. Use it eagerly.")
+        check_untraced(
+            "GridInterpolationKernel", "its steps depend on the points. Deploy it in Python."
+        )
         same = x1 is x2 or (not (x1.requires_grad or x2.requires_grad) and x1.equal(x2))
         inputs = [x.mT[..., None] if last_dim_is_batch else x for x in ([x1] if same else [x1, x2])]
         for x in inputs:

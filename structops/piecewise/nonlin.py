@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['lines', 'locate', 'nonlin', 'nonlin_backward', 'learned_nonlin']
 
-# %% ../../nbs/piecewise/01_nonlin.ipynb #fcc382f5
+# %% ../../nbs/piecewise/01_nonlin.ipynb #e2338999
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -24,10 +26,12 @@ from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.traceable import traceable
 
-# %% ../../nbs/piecewise/01_nonlin.ipynb #0e1a95d5
-def lines(params: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+# %% ../../nbs/piecewise/01_nonlin.ipynb #78bad6fe
+def lines(
+    params: Tensor, widen: Callable[[Tensor], Tensor] = precise
+) -> tuple[Tensor, Tensor, Tensor]:
     """The spacings L (C, 1), and each piece's slope d and intercept b, (C, N)."""
-    L, d = precise(params[:, :1]).exp(), precise(params[:, 1:])
+    L, d = widen(params[:, :1]).exp(), widen(params[:, 1:])
     K = d.shape[1] // 2
     knots = torch.arange(1, K, device=d.device)
 
@@ -83,7 +87,7 @@ def nonlin_backward(
     beyond = torch.cat([-inwards(H[:, :K]), inwards(H[:, K:].flip(1)).flip(1)], 1)
     return d_x, torch.cat([(b * H).sum(1, keepdim=True), M + L * beyond], 1)
 
-# %% ../../nbs/piecewise/01_nonlin.ipynb #3168b652
+# %% ../../nbs/piecewise/01_nonlin.ipynb #0583bfa9
 MOST_PIECES = 2**24  # float32 counts exactly up to here
 
 
@@ -109,6 +113,17 @@ def _shape(input: Tensor, params: Tensor, dim: int) -> list[Spec]:
     return [(input.shape, input.dtype)]
 
 
+def _for_onnx(x: Tensor, params: Tensor, dim: int) -> Tensor:
+    """`nonlin` without float64, in the steps that a runtime is quickest at."""
+    L, d, b = lines(params, widen=lambda table: table)
+    K = d.shape[1] // 2
+    piece = (x / _per_channel(L, x, dim)).clamp(-K, K - 1).floor()
+    starts = _per_channel(torch.arange(K, d.numel(), 2 * K, device=x.device), x, dim)
+    index = (piece.long().clamp(-K, K - 1) + starts).flatten()  # NaN may become any integer
+    slope, intercept = (table.flatten().gather(0, index).view(x.shape) for table in (d, b))
+    return slope * x.masked_fill(x.isinf() & (slope == 0), 0) + intercept
+
+
 _operator = register(
     "learned_nonlin(Tensor input, Tensor params, int dim) -> Tensor",
     family="piecewise",
@@ -116,6 +131,7 @@ _operator = register(
     derivation=nonlin,
     backward=nonlin_backward,
     autocast=None,
+    onnx=_for_onnx,
 )
 
 

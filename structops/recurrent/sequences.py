@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['checked_mask', 'Sequences']
 
-# %% ../../nbs/recurrent/09_sequences.ipynb #3fce819b
+# %% ../../nbs/recurrent/09_sequences.ipynb #4d9f607d
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..runtime.arguments import check_alike, check_shape, shape_error
 from ..runtime.indices import INDEX_DTYPES, check_companion, is_readable
+from ..runtime.internals import in_jit_trace, in_onnx_export
+from ..runtime.onnx import Refusal
 from ..runtime.precision import REAL_DTYPES, check_dtypes
 
 _MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDEX_DTYPES, *REAL_DTYPES)
@@ -56,9 +58,11 @@ class Sequences:
             return
         if mask is not None:
             raise ValueError(f"mask must be None for a PackedSequence, got {type(mask).__name__}")
+        if in_onnx_export():
+            raise Refusal("PackedSequence", "the input is packed. Pad it, and give a mask.")
         sizes = input.batch_sizes
         check_shape("input", data, (int(sizes.sum()), size))
-        self.shape = len(sizes), int(sizes[0])
+        self.shape = sizes.shape[0], sizes[0] if in_jit_trace() else int(sizes[0])
         t, b = (
             (torch.arange(self.shape[1], device="cpu") < sizes[:, None])
             .nonzero()

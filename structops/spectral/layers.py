@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CovarianceNorm', 'ZCANorm', 'PCADenoise']
 
-# %% ../../nbs/spectral/06_layers.ipynb #5ad9d21a
+# %% ../../nbs/spectral/06_layers.ipynb #42c4f438
 from collections.abc import Callable
 from typing import Any
 
@@ -20,18 +20,31 @@ from structops.runtime.arguments import (
     check_type,
     shape_error,
 )
+from ..runtime.internals import in_jit_trace
 from ..runtime.modules import real_dtype
 from ..runtime.onnx import folded
 from ..runtime.precision import REAL_DTYPES, precise, widened
 from ..runtime.processes import Processes
 from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
-from ..runtime.traceable import leaf
+from ..runtime.traceable import leaf, traceable
 from .arguments import check_rank
 from .eigh import top_eigh
 from .functions import INV_SQRT, apply_function
 
-# %% ../../nbs/spectral/06_layers.ipynb #bda4198e
+# %% ../../nbs/spectral/06_layers.ipynb #38356196
+@traceable
+def _traced_batch(x: Tensor, shared: bool) -> Tensor:
+    """`x`, if it takes the branches that a trace of a training step has kept."""
+    if shared:
+        raise NotImplementedError("process_group must be None to trace a training step")
+    if x.shape[-1] < 2:
+        raise ValueError(
+            f"input must have 2 or more values per channel if traced, got {x.shape[-1]}"
+        )
+    return x.clone()
+
+
 @leaf()
 class CovarianceNorm(nn.Module):
     """Centres the channels, and multiplies each group by a function of its covariance."""
@@ -134,6 +147,8 @@ class CovarianceNorm(nn.Module):
         shape = self.running_cov.shape[:2]
         with without_autocast([input]):
             x = widened(by_channel.reshape(*shape, count))
+            if self.training and in_jit_trace():
+                x = _traced_batch(x, self._processes.group is not None)
             total = self._processes.count(count, x.device) if self.training else 0
             if total > 0:
                 mean = self._processes.sum(x.sum(2, keepdim=True)) / total

@@ -104,7 +104,7 @@ def _top_eigh(M: Tensor, k: int) -> tuple[Tensor, ...]:
 def _of_symmetric_part(peer: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda M, *options: peer((M + M.mT) / 2, *options)
 
-# %% ../../nbs/tools/15_spectral_rows.ipynb #2b5d756a
+# %% ../../nbs/tools/15_spectral_rows.ipynb #edaeaf59
 def _bad(*rest: Any, name: str = "", wrong: tuple[Any, ...] = ()) -> Callable[..., list[BadCall]]:
     """Bad matrices, followed by `rest`; and `wrong` values for the last of those."""
 
@@ -135,10 +135,18 @@ def _bad_start(source: Source) -> list[BadCall]:
     return [call._replace(args=call.args[:2]) for call in calls if call.culprit != "num_iter"]
 
 
+_NOT_IN_ONNX = {
+    "eigh": "Refused, as it has no eigendecomposition.",
+    "dominant": "Refused, as the number of steps depends on the data.",
+}
+
+
 def _row(
     name: str, kernels: tuple[str, ...], grad: str = "", variant: str = "", **fields: Any
 ) -> Row:
     function = getattr(structops, name)
+    if refusal := _NOT_IN_ONNX.get(kernels[0]):
+        fields["exceptions"] = fields.get("exceptions", {}) | {"ONNX": refusal}
     return Row(
         name,
         "spectral",
