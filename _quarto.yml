@@ -37,6 +37,7 @@ website:
       - section: Guides
         contents:
           - auto: docs/guides/*.ipynb
+          - docs/exporting.ipynb
           - docs/distributed.ipynb
           - docs/gpus.ipynb
       - docs/api.ipynb

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affine_product', 'affine_product_backward', 'baddbmm']
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #61a451ee
+# %% ../../nbs/affine/01_baddbmm.ipynb #a29a7e85
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from structops.runtime.arguments import (
     check_shape,
     check_type,
     common_batch,
+    is_one,
     shape_error,
 )
 from ..runtime.internals import nothing_intercepts
@@ -44,7 +45,7 @@ def affine_product_backward(
         alpha * (A.mT @ G) if needs[2] else None,
     )
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #e098e9cc
+# %% ../../nbs/affine/01_baddbmm.ipynb #cffd27f6
 LARGEST_SIDE = 32, 16  # on the CPU, and on a GPU
 
 
@@ -83,7 +84,7 @@ def _expanded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _is_single(matrices: Tensor) -> bool:
-    return all(size == 1 for size in matrices.shape[:-2])
+    return all(map(is_one, matrices.shape[:-2]))
 
 
 def _is_whole(matrices: Tensor, batch: list[int]) -> bool:

@@ -27,14 +27,14 @@ from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.traceable import leaf, traceable
 
-# %% ../../nbs/affine/02_grid.ipynb #46038705
+# %% ../../nbs/affine/02_grid.ipynb #3706198b
 CENTRES, CORNERS, LEGACY = range(3)
 
 
 def positions(n: int, convention: int, like: Tensor) -> Tensor:
     """Every x_j of an axis."""
     whole = 2 * torch.arange(n, device=like.device) + (int(convention != LEGACY) - n)
-    return whole.to(like.dtype) / (n - 1 if convention == CORNERS and n > 1 else n)
+    return whole.to(like.dtype) / (torch.sym_max(n - 1, 1) if convention == CORNERS else n)
 
 # %% ../../nbs/affine/02_grid.ipynb #5fb4a951
 def affine_points(theta: Tensor, sizes: Sequence[int], convention: int, *_: float) -> Tensor:

@@ -71,7 +71,7 @@ def scores_backward(
             d_W = _added(d_W, V, j[..., k], own * x.unsqueeze(-2))
     return d_x, d_W, _added(None, V, j, g) if needs[2] else None, None
 
-# %% ../../nbs/affine/03_indexed.ipynb #c9c1421e
+# %% ../../nbs/affine/03_indexed.ipynb #e072babd
 def _check_sizes(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) -> None:
     if weight.dim() != 2:
         raise shape_error("weight", "(words, features)", weight)
@@ -96,6 +96,12 @@ def _shape(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) 
     return [(indices.shape, dtype)]
 
 
+def _at_once(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
+    """`scores` for ONNX, where the number of slices could not follow the batch."""
+    s = (rows_of(W, j) @ x.unsqueeze(-1)).squeeze(-1)
+    return s if b is None else s + rows_of(b, j)
+
+
 _operator = register(
     "index_linear(Tensor input, Tensor weight, Tensor? bias, Tensor indices) -> Tensor",
     family="affine",
@@ -105,6 +111,7 @@ _operator = register(
     check=lambda x, W, b, j: check_indices("indices", j, W.shape[0]),
     covers=lambda x, W, b, j: W.numel() > 0 and j.numel() > 0,
     autocast=None,
+    onnx=_at_once,
 )
 
 

@@ -17,7 +17,7 @@ from ..runtime.precision import after_autocast, rounded, widened
 from ..runtime.sharing import unexpanded
 from ..runtime.traceable import traceable
 
-# %% ../../nbs/affine/04_losses.ipynb #bffaadbf
+# %% ../../nbs/affine/04_losses.ipynb #3ecffee9
 def _checked(
     scores: Tensor, log_noise: Tensor, reduction: str
 ) -> tuple[Tensor, Tensor, torch.dtype]:
@@ -28,7 +28,7 @@ def _checked(
     if scores.dim() == 0 or scores.shape[-1] < 2:
         raise shape_error("scores", "(..., 1 + k), with at least one draw", scores)
     pairs = zip(log_noise.shape[::-1], scores.shape[::-1], strict=False)
-    if log_noise.dim() > scores.dim() or any(own != 1 and own != size for own, size in pairs):
+    if log_noise.dim() > scores.dim() or any(own != size and own != 1 for own, size in pairs):
         expected = f"{tuple(scores.shape)}, that of scores, or one that broadcasts to it"
         raise shape_error("log_noise", expected, log_noise)
     return widened(scores), widened(log_q), dtype

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['Step', 'per_gate', 'noisy', 'project', 'lstm_gates', 'gru_gates', 'lstm_gates_backward', 'gru_gates_backward']
 
-# %% ../../nbs/recurrent/01_gates.ipynb #38ff5dc9
+# %% ../../nbs/recurrent/01_gates.ipynb #0caf57b2
 import torch
 from torch import Tensor
 
-from ..runtime.internals import in_transform
+from ..runtime.internals import in_onnx_export, in_transform
 
-# %% ../../nbs/recurrent/01_gates.ipynb #6a087654
+# %% ../../nbs/recurrent/01_gates.ipynb #9377de26
 def per_gate(v: Tensor, w: Tensor) -> Tensor:
     """v[k] @ w[k], from (G or 1, ..., K) and (G, K, H) to (G, ..., H)."""
     rows = v.reshape(v.shape[0], -1, v.shape[-1])
     if in_transform():  # `vmap` would copy w for each sample's `bmm`
         pairs = zip(rows.expand(w.shape[0], -1, -1).unbind(), w.unbind(), strict=True)
         product = torch.stack([left @ right for left, right in pairs])
+    elif in_onnx_export():  # to broadcast, torch would ask if there is just one row
+        product = torch.bmm(rows.expand(w.shape[0], -1, -1), w)
     else:
         product = rows @ w
     return product.reshape(w.shape[0], *v.shape[1:-1], w.shape[-1])

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['HALF_DTYPES', 'check_type', 'check_integer', 'as_float', 'check_number', 'check_finite', 'check_choice',
-           'check_dtype', 'check_dense', 'check_alike', 'check_matrix', 'common_batch', 'shape_error', 'check_features',
-           'check_shape']
+           'check_dtype', 'check_dense', 'check_alike', 'check_matrix', 'is_one', 'common_batch', 'shape_error',
+           'check_features', 'check_shape']
 
-# %% ../../nbs/runtime/05_arguments.ipynb #7c20e5ae
+# %% ../../nbs/runtime/05_arguments.ipynb #eb831247
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -130,6 +130,11 @@ def check_matrix(name: str, matrix: Any) -> None:
         raise ValueError(f"{name} must have finite values, got {got}")
 
 
+def is_one(size: int) -> bool:
+    """Whether a size is always 1, and not just in an exporter's example."""
+    return not isinstance(size, torch.SymInt) and size == 1
+
+
 def common_batch(shapes: Mapping[str, Sequence[int]], trailing: int = 2) -> list[int]:
     """What these shapes broadcast to, without their `trailing` dimensions."""
     batch: list[int] = []
@@ -137,9 +142,12 @@ def common_batch(shapes: Mapping[str, Sequence[int]], trailing: int = 2) -> list
         own = tuple(shape[: max(len(shape) - trailing, 0)])
         before, batch = batch, [1] * (len(own) - len(batch)) + batch
         for dim in range(-len(own), 0):
+            # In this order, a symbolic size is seldom compared with 1, which would fix it.
+            if not is_one(batch[dim]) and (is_one(own[dim]) or own[dim] == batch[dim]):
+                continue
             if batch[dim] == 1:
                 batch[dim] = own[dim]
-            elif own[dim] != 1 and own[dim] != batch[dim]:
+            elif own[dim] != 1:
                 expected = f"batch dimensions that broadcast with {tuple(before)}"
                 raise ValueError(f"{name} must have {expected}, got {own}")
     return batch

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Refusal', 'cannot', 'check_exporter', 'export_call', 'check_untraced', 'folded']
 
-# %% ../../nbs/runtime/22_onnx.ipynb #9ed31705
+# %% ../../nbs/runtime/22_onnx.ipynb #cb1906b3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .backends import backend, current_backend
 from .internals import in_jit_trace, in_onnx_export, real_tensor
@@ -41,10 +42,26 @@ def check_exporter(what: str) -> None:
         raise Refusal(what, f"dynamo=False is not supported. {advice}")
 
 
+class _AnySize(TorchFunctionMode):
+    """Gives contiguous tensors to the steps that would ask of others whether a size is 1.
+
+    If it is in the example, the exporter would take it to be 1 from there on. The copies are not
+    in the file, whose tensors have no strides.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func.__name__ in ("contiguous", "flatten", "matmul", "reshape", "view"):
+            layout = torch.contiguous_format
+            args = [x.clone(memory_format=layout) if isinstance(x, Tensor) else x for x in args]
+        return func(*args, **(kwargs or {}))
+
+
 def export_call(what: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """A public function or method under the exporter. A refusal gets the name that users know."""
     try:
-        with InParts():
+        with _AnySize(), InParts():
             return function(*args, **kwargs)
     except Refusal as refusal:
         refusal.args = what, refusal.args[1]

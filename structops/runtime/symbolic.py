@@ -5,26 +5,34 @@
 # %% auto #0
 __all__ = ['METHODS', 'find_tracer', 'note_module', 'call_method', 'note_method', 'bind', 'note_function']
 
-# %% ../../nbs/runtime/23_symbolic.ipynb #f8abd108
+# %% ../../nbs/runtime/23_symbolic.ipynb #4c16a962
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx, nn
 
+_HELD = fx.Proxy, nn.Module  # what can be called, and yet be an argument in a graph
+
+
+def _items(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _items(item)
+    else:
+        yield value
+
 
 def find_tracer(arguments: Any, module: nn.Module | None = None) -> Any:
     """The tracer of a proxy among the `arguments` or the `module`'s parameters, or `None`."""
-    values: list[Any] = []
-    fx.node.map_aggregate(arguments, values.append)
     # A parameter becomes a proxy when it is read as an attribute.
     parameters = (
         getattr(owner, name)
         for owner in ([] if module is None else module.modules())
         for name, _ in owner.named_parameters(recurse=False)
     )
-    proxies = (x for x in itertools.chain(values, parameters) if isinstance(x, fx.Proxy))
+    proxies = (x for x in itertools.chain(_items(arguments), parameters) if isinstance(x, fx.Proxy))
     return next((proxy.tracer for proxy in proxies), None)
 
 
@@ -60,11 +68,9 @@ def note_method(tracer: Any, method: Callable[..., Any], args: Any, kwargs: Any)
     args = method.__qualname__, module, *rest
     return tracer.create_proxy("call_function", call_method, args, kwargs, method.__name__)
 
-# %% ../../nbs/runtime/23_symbolic.ipynb #ef2a1aa9
-def bind(body: nn.Module, *captured: Any) -> Any:
+# %% ../../nbs/runtime/23_symbolic.ipynb #232f7ddf
+def bind(body: Any, *captured: Any) -> Any:
     """`body` as a function of its first argument."""
-    if tracer := find_tracer(captured, body):
-        return tracer.create_proxy("call_function", bind, (body, *captured), {})
     return lambda x: body(x, *captured)
 
 
@@ -72,7 +78,7 @@ def _traced_function(tracer: Any, function: Callable[[Any], Any]) -> Any:
     x = tracer.create_proxy("call_function", bind, (), {})  # it only stands for the argument
     result, body = tracer.create_arg(function(x)), fx.Graph()
     nodes = itertools.dropwhile(lambda node: node is not x.node, tracer.graph.nodes)
-    own, captured = [node for node in nodes if node.op != "get_attr"], []
+    own, captured = [node for node in nodes if node.op != "get_attr"], list[fx.Node]()
     twins = {x.node: body.placeholder("x")}
 
     def twin(node: fx.Node) -> fx.Node:
@@ -93,7 +99,7 @@ def _traced_function(tracer: Any, function: Callable[[Any], Any]) -> Any:
     for node in reversed(own):
         tracer.graph.erase_node(node)
     module = _attached(tracer, fx.GraphModule(nn.Module(), body))
-    return tracer.create_proxy("call_function", bind, (module, *captured), {})
+    return tracer.create_proxy("call_function", bind, (module, *map(tracer.proxy, captured)), {})
 
 
 def note_function(tracer: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -102,6 +108,3 @@ def note_function(tracer: Any, function: Callable[..., Any], args: Any, kwargs: 
         _traced_function(tracer, x) if callable(x) and not isinstance(x, _HELD) else x for x in args
     ]
     return tracer.create_proxy("call_function", function, tuple(args), kwargs)
-
-
-_HELD = fx.Proxy, nn.Module

@@ -103,7 +103,7 @@ def iterate_jvp(d_M: Tensor, d_v: Tensor, M: Tensor, vector: Tensor, num_iter: i
         d_v = torch.where(r == 0, d_v, r * reject(change, v))
     return d_v
 
-# %% ../../nbs/spectral/01_power.ipynb #3d453b1d
+# %% ../../nbs/spectral/01_power.ipynb #b2144ade
 MOST_STEPS = 2**24
 
 
@@ -111,7 +111,7 @@ def power_shape(matrix: Tensor, vector: Tensor, num_iter: int = 1, *_: bool) -> 
     """The shape function of all these operators. Only the matrix may be broadcast."""
     check_square(matrix=matrix, vector=vector)
     pairs = zip(reversed(matrix.shape[:-2]), reversed(vector.shape[:-1]), strict=False)
-    fits = vector.dim() >= matrix.dim() - 1 and all(a == 1 or a == b for a, b in pairs)
+    fits = vector.dim() >= matrix.dim() - 1 and all(a == b or a == 1 for a, b in pairs)
     if not fits or vector.shape[-1] != matrix.shape[-1]:
         raise shape_error("vector", f"{tuple(matrix.shape[:-1])}, or a larger batch", vector)
     check_steps(num_iter)

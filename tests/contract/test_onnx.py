@@ -72,12 +72,17 @@ def call_of(row, dtype=torch.float32, **options):
     return of_tensors(row.function, sample(row, dtype, largest=4, **options), integers=True)
 
 
+# An example of size 1 is the harder case: a question about it may fix the size.
+each_example = pytest.mark.parametrize("size", [1, pytest.param(3, marks=pytest.mark.full)])
+
+
+@each_example
 @each(EXPORTED, "ks_multiply", "interp_matmul", "affine_grid", "var_gru_cell")
-def test_an_operator_at_another_batch(name):
+def test_an_operator_at_another_batch(name, size):
     row, args = ROWS[name], sample(ROWS[name], largest=4)
     dims = row.batch_dims(*args)
     shapes = [None if dims[i] is None else {dims[i]: Dim.DYNAMIC} for i in positions(args, True)]
-    function, example = call_of(row, batch=(5,))
+    function, example = call_of(row, batch=(size,))
     others = [call_of(row, batch=(batch,), seed=1)[1] for batch in (1, 7)]
     check(Calling(function), example, shapes, *others)
 
@@ -95,20 +100,30 @@ def test_the_others_are_refused_by_name(name):
         exported(Calling(function).eval(), example)
 
 
+def rebuilt(y):
+    """`y`, unless the exporter has lost track of a size, and taken the example's."""
+    return y.flatten().reshape(y.shape)
+
+
 def resized(x, sizes):
     for dim, size in enumerate(sizes):
         x = x.index_select(dim, torch.randint(x.shape[dim], (size,)))
     return x + torch.rand_like(x) if x.is_floating_point() else x.clamp(max=sizes[-1])
 
 
+@each_example
 @each(MODULES, "LearnedNonlin", "PCADenoise", "Transform, dst", "VarLSTM")
-def test_a_module_at_another_batch_and_length(name):
+def test_a_module_at_another_batch_and_length(name, size):
     torch.manual_seed(0)
     module, example = trained(name), CATALOGUE[name][1]()
     output(module, example)  # which moves any running statistics
     shape = SEQUENCE if name.startswith("Var") else BATCH
-    calls = [[resized(x, sizes[: len(shape)]) for x in example] for sizes in [(1, 1), (7, 9)]]
-    run = check(module, example, [shape] * len(example), *calls)
+    example, *calls = [
+        tuple(resized(x, sizes[: len(shape)]) for x in example)
+        for sizes in [(size, size), (1, 1), (7, 9)]
+    ]
+    model = Calling(lambda *x: [rebuilt(as_pairs(y)) for y in tree_leaves(module(*x))], module)
+    run = check(model, example, [shape] * len(example), *calls)
     dtypes = {str(value.dtype) for node in run.model.graph for value in node.outputs}
     assert "DOUBLE" not in dtypes or "ermutation" in repr(module)  # whose buffer is in float64
 
@@ -176,9 +191,11 @@ def test_images_of_another_size():
 
 
 @pytest.mark.full
-def test_the_number_of_draws_may_change():
-    shapes, example = [SEQUENCE] * 2, (torch.randn(3, 5), torch.randn(3, 5))
-    check(Calling(structops.nce_loss), example, shapes, (torch.randn(2, 9), torch.randn(2, 9)))
+def test_many_rows_and_other_numbers_of_indices():
+    def draw(rows, K):
+        return torch.rand(rows, 6), torch.randint(9, (rows, K))
+
+    check(trained("IndexLinear"), draw(2, 3), [BATCH, SEQUENCE], draw(200_000, 4))
 
 
 @pytest.mark.full
@@ -201,7 +218,7 @@ def test_a_bad_index_is_an_error_in_the_file(index):
 def test_a_transformer_with_adapters_and_replaced_layers():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2}
-    model = transformers.BertModel(transformers.BertConfig(50, num_hidden_layers=1, **sizes)).eval()
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes)).eval()
     block = model.encoder.layer[0].intermediate
     block.dense = structops.nn.Monarch(24, 40)
     block.intermediate_act_fn = structops.nn.LearnedNonlin(40, dim=-1, init="gelu")
@@ -225,9 +242,9 @@ def test_an_exported_program_keeps_its_operators_until_it_is_converted(name):
 @pytest.mark.full
 def test_whitening_needs_the_module_in_eval_mode():
     module, example = trained("ZCANorm"), CATALOGUE["ZCANorm"][1]()
-    with pytest.raises(torch.onnx.OnnxExporterError, match=r"ZCANorm cannot .* in eval mode"):
-        with pytest.warns(UserWarning, match="training mode"):
-            exported(module, example)
+    refused = pytest.raises(torch.onnx.OnnxExporterError, match=r"ZCANorm cannot .* in eval mode")
+    with pytest.warns(UserWarning, match="training mode"), refused:
+        exported(module, example)
     with pytest.raises(torch.onnx.OnnxExporterError, match="not an ExportedProgram"):
         exported(torch.export.export(module.eval(), example), ())
 

@@ -19,6 +19,7 @@ import structops
 from structops.runtime.traced import FUNCTIONS
 from structops.tools.check import differentiate
 from structops.tools.rows import Source
+from structops.tools.table import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
@@ -47,9 +48,9 @@ def step(model, *inputs):
     """Its outputs, the gradients of its parameters, and its state afterwards."""
     torch.manual_seed(0)
     outputs = tree_leaves(model(*inputs))
-    parameters = [x for x in model.parameters() if x.requires_grad]
+    parameters = [x for _, x in sorted(model.named_parameters()) if x.requires_grad]
     loss = sum((y + 1).abs().pow(3).sum() for y in outputs)
-    grads = torch.autograd.grad(loss, parameters) if parameters else ()
+    grads = torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else ()
     return [*outputs, *grads, *model.buffers()]
 
 
@@ -60,11 +61,13 @@ def test_every_function_of_tensors_is_traceable():
         assert function.__name__ in FUNCTIONS or first in ("model", "module", "name")
 
 
-@each_row
+# These rows call their operator through code that fx cannot trace. CALLS and the modules have them.
+INDIRECT = "nn.", "affine_grid", "cubic_interpolation"
+
+
+@each_row_on("cpu", rows=[row for row in OPERATORS if not row.name.startswith(INDIRECT)])
 def test_fx_of_an_operator(row):
     function, tensors = of_tensors(row.function, sample(row), integers=True)
-    if row.name.startswith("nn."):
-        pytest.skip("its function builds a module")
     graph = fx.symbolic_trace(Calling(function, len(tensors)))
     for batch in ((1,), (2, 3)):
         _, others = of_tensors(row.function, sample(row, batch=batch), integers=True)
@@ -101,12 +104,17 @@ def test_fx_of_a_gaussian_process(name):
     assert_agree(fx.symbolic_trace(model)(inputs), model(inputs), 0)
 
 
-METHODS = [
+CALLS = [
     ("Block2x2DiagProduct", lambda m, x: structops.twiddle_list_concat(m) * x.sum()),
     ("Block2x2DiagProduct", lambda m, x: m.factors[0](x) + m(x)),
     ("Butterfly", lambda m, x: x @ m.to_dense().T),
     ("Butterfly, complex", lambda m, x: m(x, conjugate=True)),
     ("LearnedNonlin", lambda m, x: m.total_variation() + m(input=x)),
+    (
+        "LearnedNonlin",
+        lambda m, x: structops.cubic_interpolation([x.new_tensor([-1, 1, 3, 5])], m(x)[..., :1])[1],
+    ),
+    ("LegacyAffineGrid", lambda m, x: m(x) + structops.affine_grid(x, (x.shape[0], 1, 3, 2))),
     ("Monarch", lambda m, x: x @ m.to_dense().T + m.forward(x)),
     ("OrthogonalButterfly", lambda m, x: m.inverse(x) @ m.to_dense()),
     ("Permutation", lambda m, x: m.inverse(x)[..., structops.bit_reversal(x.shape[0])]),
@@ -114,11 +122,10 @@ METHODS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "function"), METHODS)
-def test_fx_of_methods(name, function):
+@pytest.mark.parametrize(("name", "function"), CALLS)
+def test_fx_of_methods_and_other_calls(name, function):
     model, inputs = Calling(function, 1, trained(name)), CATALOGUE[name][1]()
     for traced in copies(fx.symbolic_trace(model)):
-        assert_agree(tree_leaves(traced(inputs)), tree_leaves(model(inputs)), 0)
         assert_agree(step(traced, inputs), step(model, inputs), 0)
 
 
@@ -232,14 +239,22 @@ def test_a_trace_of_a_module(name, training):
 
 
 SIZED = {
-    "grid": (lambda x: structops.affine_grid(x[:, 0, :2, :3], x.size()), (1, 1, 4, 4), (3, 2, 5, 7)),
+    "grid": (
+        lambda x: structops.affine_grid(x[:, 0, :2, :3], x.size()),
+        (1, 1, 4, 4),
+        (3, 2, 5, 7),
+    ),
     "scale": (lambda x: structops.hadamard_transform(x, x.shape[-1] ** -0.5), (1, 4), (3, 16)),
     "draws": (lambda x: structops.nce_loss(x, -x.abs()), (2, 3), (4, 9)),
     "order": (lambda x: x[structops.bit_reversal(x.shape[0])], (4,), (16,)),
     "rank": (lambda x: structops.top_eigh(x.cov(), x.shape[0] - 1).eigenvalues, (3, 9), (5, 9)),
     "function": (lambda x: structops.matrix_function(x.cov(), torch.exp), (3, 9), (5, 9)),
     "broadcast": (lambda x: structops.baddbmm(x[:1], x, x[:1]), (1, 2, 2), (3, 40, 40)),
-    "inplace": (lambda x: [structops.baddbmm(y := 2 * x, x, x, inplace=True), y][1], (2, 2), (3, 3)),
+    "inplace": (
+        lambda x: [structops.baddbmm(y := 2 * x, x, x, inplace=True), y][1],
+        (2, 2),
+        (3, 3),
+    ),
     "whitening": (structops.nn.ZCANorm(2).eval(), (1, 2, 1, 1), (3, 2, 4, 5)),
 }
 
