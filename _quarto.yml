@@ -39,6 +39,7 @@ website:
       - section: Guides
         contents:
           - auto: docs/guides/*.ipynb
+          - docs/exporting.ipynb
           - docs/distributed.ipynb
           - docs/gpus.ipynb
       - docs/api.ipynb

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affine_product', 'affine_product_backward', 'baddbmm']
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #1c8cb075
+# %% ../../nbs/affine/01_baddbmm.ipynb #a29a7e85
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from structops.runtime.arguments import (
     check_shape,
     check_type,
     common_batch,
+    is_one,
     shape_error,
 )
 from ..runtime.internals import nothing_intercepts
@@ -26,6 +27,7 @@ from ..runtime.products import full_matmul
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, autocast_device, without_autocast
 from ..runtime.sharing import unexpanded, written_out
+from ..runtime.traceable import traceable
 
 # %% ../../nbs/affine/01_baddbmm.ipynb #14b136a5
 def affine_product(C: Tensor, A: Tensor, B: Tensor, beta: float, alpha: float) -> Tensor:
@@ -43,7 +45,7 @@ def affine_product_backward(
         alpha * (A.mT @ G) if needs[2] else None,
     )
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #e098e9cc
+# %% ../../nbs/affine/01_baddbmm.ipynb #cffd27f6
 LARGEST_SIDE = 32, 16  # on the CPU, and on a GPU
 
 
@@ -82,7 +84,7 @@ def _expanded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _is_single(matrices: Tensor) -> bool:
-    return all(size == 1 for size in matrices.shape[:-2])
+    return all(map(is_one, matrices.shape[:-2]))
 
 
 def _is_whole(matrices: Tensor, batch: list[int]) -> bool:
@@ -183,7 +185,8 @@ def _check_writable(input: Tensor, shape: tuple[int, ...]) -> None:
             f"input must not be expanded for inplace=True, got strides {input.stride()}"
         )
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #d688502c
+# %% ../../nbs/affine/01_baddbmm.ipynb #a4ac04ff
+@traceable
 def baddbmm(
     input: Tensor,
     batch1: Tensor,

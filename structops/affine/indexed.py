@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slices', 'scores', 'scores_backward', 'index_linear', 'IndexLinear']
 
-# %% ../../nbs/affine/03_indexed.ipynb #232996fc
+# %% ../../nbs/affine/03_indexed.ipynb #52270967
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +36,7 @@ from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import rows_of, unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf, traceable
 
 # %% ../../nbs/affine/03_indexed.ipynb #f46e3bab
 def slices(x: Tensor, j: Tensor) -> list[slice]:
@@ -70,7 +71,7 @@ def scores_backward(
             d_W = _added(d_W, V, j[..., k], own * x.unsqueeze(-2))
     return d_x, d_W, _added(None, V, j, g) if needs[2] else None, None
 
-# %% ../../nbs/affine/03_indexed.ipynb #c9c1421e
+# %% ../../nbs/affine/03_indexed.ipynb #e072babd
 def _check_sizes(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) -> None:
     if weight.dim() != 2:
         raise shape_error("weight", "(words, features)", weight)
@@ -95,6 +96,12 @@ def _shape(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) 
     return [(indices.shape, dtype)]
 
 
+def _at_once(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
+    """`scores` for ONNX, where the number of slices could not follow the batch."""
+    s = (rows_of(W, j) @ x.unsqueeze(-1)).squeeze(-1)
+    return s if b is None else s + rows_of(b, j)
+
+
 _operator = register(
     "index_linear(Tensor input, Tensor weight, Tensor? bias, Tensor indices) -> Tensor",
     family="affine",
@@ -104,6 +111,7 @@ _operator = register(
     check=lambda x, W, b, j: check_indices("indices", j, W.shape[0]),
     covers=lambda x, W, b, j: W.numel() > 0 and j.numel() > 0,
     autocast=None,
+    onnx=_at_once,
 )
 
 
@@ -144,7 +152,8 @@ def _by_kernel(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Any:
     s = _operator(x.squeeze(shared), W, b, j.flatten(len(batch) - len(shared)))
     return s.view(j.shape).movedim(last, shared).contiguous()
 
-# %% ../../nbs/affine/03_indexed.ipynb #daab0dc2
+# %% ../../nbs/affine/03_indexed.ipynb #05dc2970
+@traceable
 def index_linear(
     input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor, *, sparse: bool = False
 ) -> Tensor:
@@ -175,7 +184,8 @@ def index_linear(
             score = _by_product
     return written_out(rounded(score(x, weight, bias, j), dtype), (*batch, j.shape[-1]))
 
-# %% ../../nbs/affine/03_indexed.ipynb #be1b778d
+# %% ../../nbs/affine/03_indexed.ipynb #83312147
+@leaf()
 class IndexLinear(nn.Linear):
     """An `nn.Linear`, with the same checkpoint, that can compute only some of its outputs.
 

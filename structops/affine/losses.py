@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nce_loss', 'sampled_softmax_loss']
 
-# %% ../../nbs/affine/04_losses.ipynb #27bb6060
+# %% ../../nbs/affine/04_losses.ipynb #4a86c787
 import math
 
 import torch
@@ -15,8 +15,9 @@ from torch import Tensor
 from ..runtime.arguments import check_alike, check_choice, check_finite, shape_error
 from ..runtime.precision import after_autocast, rounded, widened
 from ..runtime.sharing import unexpanded
+from ..runtime.traceable import traceable
 
-# %% ../../nbs/affine/04_losses.ipynb #bffaadbf
+# %% ../../nbs/affine/04_losses.ipynb #3ecffee9
 def _checked(
     scores: Tensor, log_noise: Tensor, reduction: str
 ) -> tuple[Tensor, Tensor, torch.dtype]:
@@ -27,7 +28,7 @@ def _checked(
     if scores.dim() == 0 or scores.shape[-1] < 2:
         raise shape_error("scores", "(..., 1 + k), with at least one draw", scores)
     pairs = zip(log_noise.shape[::-1], scores.shape[::-1], strict=False)
-    if log_noise.dim() > scores.dim() or any(own != 1 and own != size for own, size in pairs):
+    if log_noise.dim() > scores.dim() or any(own != size and own != 1 for own, size in pairs):
         expected = f"{tuple(scores.shape)}, that of scores, or one that broadcasts to it"
         raise shape_error("log_noise", expected, log_noise)
     return widened(scores), widened(log_q), dtype
@@ -38,7 +39,8 @@ def _reduced(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
         losses = losses.mean() if reduction == "mean" else losses.sum()
     return rounded(losses, dtype)
 
-# %% ../../nbs/affine/04_losses.ipynb #8df9b2a3
+# %% ../../nbs/affine/04_losses.ipynb #5047fb9a
+@traceable
 def nce_loss(
     scores: Tensor, log_noise: Tensor, *, log_norm: float = 0.0, reduction: str = "mean"
 ) -> Tensor:
@@ -58,6 +60,7 @@ def nce_loss(
     return _reduced(losses, reduction, dtype)
 
 
+@traceable
 def sampled_softmax_loss(scores: Tensor, log_noise: Tensor, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of `scores - log_noise` for column 0, with arguments as in `nce_loss`."""
     s, log_q, dtype = _checked(scores, log_noise, reduction)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Butterfly']
 
-# %% ../../nbs/butterfly/06_layer.ipynb #7e79a485
+# %% ../../nbs/butterfly/06_layer.ipynb #ab2eb5e6
 import math
 from typing import Any
 
@@ -22,8 +22,10 @@ from ..runtime.modules import KeepsComplex, parameter_dtype
 from ..runtime.pruning import refresh_weights
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/06_layer.ipynb #40837114
+# %% ../../nbs/butterfly/06_layer.ipynb #a10fae3e
+@leaf("to_dense")
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_groups', 'Monarch']
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #2556ae00
+# %% ../../nbs/butterfly/16_monarch.ipynb #10cce269
 from typing import Any
 
 import torch
@@ -21,13 +21,15 @@ from ..runtime.precision import widened
 from ..runtime.pruning import refresh_weights
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #7125631b
+# %% ../../nbs/butterfly/16_monarch.ipynb #8856e2c6
 def check_groups(groups: int) -> int:
     """`groups` as a number of groups, from 1 to 4096."""
     return check_integer("groups", groups, 1, 4096)
 
 
+@leaf("to_dense")
 class Monarch(KeepsComplex):
     """A linear layer whose matrix is a product of two Kronecker-sparse factors.
 

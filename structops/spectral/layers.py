@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CovarianceNorm', 'ZCANorm', 'PCADenoise']
 
-# %% ../../nbs/spectral/06_layers.ipynb #67ccad8d
+# %% ../../nbs/spectral/06_layers.ipynb #42c4f438
 from collections.abc import Callable
 from typing import Any
 
@@ -20,16 +20,32 @@ from structops.runtime.arguments import (
     check_type,
     shape_error,
 )
+from ..runtime.internals import in_jit_trace
 from ..runtime.modules import real_dtype
+from ..runtime.onnx import folded
 from ..runtime.precision import REAL_DTYPES, precise, widened
 from ..runtime.processes import Processes
 from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
+from ..runtime.traceable import leaf, traceable
 from .arguments import check_rank
 from .eigh import top_eigh
 from .functions import INV_SQRT, apply_function
 
-# %% ../../nbs/spectral/06_layers.ipynb #24c78c40
+# %% ../../nbs/spectral/06_layers.ipynb #38356196
+@traceable
+def _traced_batch(x: Tensor, shared: bool) -> Tensor:
+    """`x`, if it takes the branches that a trace of a training step has kept."""
+    if shared:
+        raise NotImplementedError("process_group must be None to trace a training step")
+    if x.shape[-1] < 2:
+        raise ValueError(
+            f"input must have 2 or more values per channel if traced, got {x.shape[-1]}"
+        )
+    return x.clone()
+
+
+@leaf()
 class CovarianceNorm(nn.Module):
     """Centres the channels, and multiplies each group by a function of its covariance."""
 
@@ -131,6 +147,8 @@ class CovarianceNorm(nn.Module):
         shape = self.running_cov.shape[:2]
         with without_autocast([input]):
             x = widened(by_channel.reshape(*shape, count))
+            if self.training and in_jit_trace():
+                x = _traced_batch(x, self._processes.group is not None)
             total = self._processes.count(count, x.device) if self.training else 0
             if total > 0:
                 mean = self._processes.sum(x.sum(2, keepdim=True)) / total
@@ -139,7 +157,7 @@ class CovarianceNorm(nn.Module):
                 self._track(mean.detach(), covariance.detach().to(x.dtype), total)
             else:
                 x, covariance = x - self.running_mean.view(*shape, 1), self.running_cov
-            W = self._matrix(widened(covariance)).to(x.dtype)
+            W = folded(lambda C: self._matrix(widened(C)), covariance).to(x.dtype)
             if self.weight is None or self.bias is None:
                 y = full_matmul(W, x)
             else:

@@ -6,7 +6,7 @@
 __all__ = ['normalise', 'times', 'iterate', 'reject', 'outer_sum', 'shared_dims', 'iterate_backward', 'iterate_jvp',
            'power_iteration_unstable']
 
-# %% ../../nbs/spectral/01_power.ipynb #51788611
+# %% ../../nbs/spectral/01_power.ipynb #9a7245d3
 from collections.abc import Callable
 
 import torch
@@ -17,6 +17,7 @@ from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded
+from ..runtime.traceable import traceable
 from .arguments import check_square, result_dtype
 
 # %% ../../nbs/spectral/01_power.ipynb #2afb2e69
@@ -102,7 +103,7 @@ def iterate_jvp(d_M: Tensor, d_v: Tensor, M: Tensor, vector: Tensor, num_iter: i
         d_v = torch.where(r == 0, d_v, r * reject(change, v))
     return d_v
 
-# %% ../../nbs/spectral/01_power.ipynb #3d453b1d
+# %% ../../nbs/spectral/01_power.ipynb #b2144ade
 MOST_STEPS = 2**24
 
 
@@ -110,7 +111,7 @@ def power_shape(matrix: Tensor, vector: Tensor, num_iter: int = 1, *_: bool) -> 
     """The shape function of all these operators. Only the matrix may be broadcast."""
     check_square(matrix=matrix, vector=vector)
     pairs = zip(reversed(matrix.shape[:-2]), reversed(vector.shape[:-1]), strict=False)
-    fits = vector.dim() >= matrix.dim() - 1 and all(a == 1 or a == b for a, b in pairs)
+    fits = vector.dim() >= matrix.dim() - 1 and all(a == b or a == 1 for a, b in pairs)
     if not fits or vector.shape[-1] != matrix.shape[-1]:
         raise shape_error("vector", f"{tuple(matrix.shape[:-1])}, or a larger batch", vector)
     check_steps(num_iter)
@@ -163,7 +164,8 @@ def broadcast_call(
     result = rounded(operator(M, v, *options), dtype)
     return result.unsqueeze(-1) if column else result
 
-# %% ../../nbs/spectral/01_power.ipynb #761b5854
+# %% ../../nbs/spectral/01_power.ipynb #23676579
+@traceable
 def power_iteration_unstable(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> Tensor:
     """Exactly `num_iter` steps of `power_iteration`, under the name that Wang et al. give them."""
     return broadcast_call(unrolled, matrix, vector, check_steps(num_iter))
