@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['linear_class', 'as_rows', 'rotated_input', 'rotated_weight', 'stored_weight', 'Adapted', 'attach', 'detach']
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #9d8d3ec8
+# %% ../../nbs/butterfly/18_adapters.ipynb #4d62cf84
 import sys
 from functools import cache, partial
 from typing import Any
@@ -17,8 +17,9 @@ from .orthogonal import OrthogonalButterfly
 from ..runtime.computed import computed_weight
 from ..runtime.precision import rounded, widened
 from ..runtime.rules import without_autocast
+from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #1ff456be
+# %% ../../nbs/butterfly/18_adapters.ipynb #1e26b4b0
 def linear_class(layer: nn.Module) -> Any:
     """`nn.Linear` or `Conv1D`, if the layer is one of those; else `None`."""
     for kind in type(layer).__mro__:
@@ -34,12 +35,12 @@ def as_rows(layer: nn.Module, weight: Tensor) -> Tensor:
 
 def rotated_input(adapter: OrthogonalButterfly, x: Any) -> Any:
     """R x, in the dtype of x."""
-    if isinstance(x, Tensor) and not x.is_floating_point():
+    if not isinstance(x, Tensor) or not x.is_floating_point():
         return x  # for the layer to refuse
-    if isinstance(x, Tensor) and x.layout is torch.jagged:
+    if x.layout is torch.jagged:
         parts = rotated_input(adapter, x.values()), x.offsets(), x.lengths()  # type: ignore[attr-defined]
         return torch.nested.nested_tensor_from_jagged(*parts)
-    if isinstance(x, Tensor) and x.is_nested:
+    if x.is_nested:
         return torch.nested.as_nested_tensor([rotated_input(adapter, row) for row in x.unbind()])
     return rounded(adapter(rounded(x, adapter.angles.dtype)), x.dtype)
 
@@ -48,7 +49,7 @@ def rotated_weight(layer: nn.Module, weight: Tensor, angles: Tensor, undo: bool 
     """W R, or W Rᵀ, in the layout and dtype of W."""
     if not isinstance(layer, Adapted):
         return weight.clone()  # it has been merged since its weight was read
-    if isinstance(weight, Tensor) and weight.is_meta:
+    if weight.is_meta:
         return weight.clone()  # it is offloaded
     rows = as_rows(layer, weight).to(widened(angles).dtype)
     rows = layer.butterfly_adapter._rotate(widened(angles), rows, backwards=not undo)
@@ -63,7 +64,7 @@ def _store(layer: nn.Module, weight: Tensor, angles: Tensor, matrix: Tensor) -> 
     weight.copy_(new.where(as_rows(layer, touched), weight))
     torch.autograd.graph.increment_version(weight)
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #02bc861c
+# %% ../../nbs/butterfly/18_adapters.ipynb #873dc1a8
 _MANAGERS = ("accelerate.", "torch.nn.modules.module", "torch.nn.utils.", "torch.distributed.")
 _MANAGERS += ("torch.fx.", "torch.export.", "torch._export.", "torch._dynamo.", "torch.jit.")  # type: ignore[assignment]
 
@@ -97,8 +98,8 @@ class Adapted(nn.Module):
         if not torch.compiler.is_dynamo_compiling() and _called_by_a_manager():
             return W
         angles = self.butterfly_adapter.angles
-        store = partial(_store, self, W, angles)
-        return computed_weight(partial(rotated_weight, self), W.shape, W, angles, store=store)
+        matrix, store = partial(rotated_weight, self), partial(_store, self, W, angles)
+        return computed_weight(self, matrix, W.shape, W, angles, store=store)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
@@ -122,7 +123,7 @@ class Adapted(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self.plain,), self.__getstate__()
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #5d500375
+# %% ../../nbs/butterfly/18_adapters.ipynb #c3ffc949
 def _forward(layer: Adapted, input: Tensor) -> Tensor:
     x, bias = rotated_input(layer.butterfly_adapter, input), layer.bias
     return nn.functional.linear(x, as_rows(layer, stored_weight(layer)), bias)  # type: ignore[arg-type]
@@ -143,7 +144,7 @@ def _adapted_class(plain: Any) -> Any:
         members["forward"] = _forward
     if hasattr(plain, "reset_parameters"):
         members["reset_parameters"] = _reset_parameters
-    return type(plain.__name__, (Adapted, plain), members)
+    return leaf()(type(plain.__name__, (Adapted, plain), members))
 
 
 def _blank(plain: Any) -> Any:

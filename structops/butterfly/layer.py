@@ -24,7 +24,7 @@ from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/06_layer.ipynb #a10fae3e
+# %% ../../nbs/butterfly/06_layer.ipynb #d2678c9b
 @leaf("to_dense")
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
@@ -159,7 +159,8 @@ class Butterfly(KeepsComplex):
     def weight(self) -> Tensor:
         """The same matrix, computed when it is used. It is read-only."""
         refresh_weights(self)
-        return computed_weight(self._dense, (self.out_features, self.in_features), self.twiddle)
+        shape = self.out_features, self.in_features
+        return computed_weight(self, self._dense, shape, self.twiddle)
 
     def _dense(self, twiddle: Tensor) -> Tensor:
         size = min(self.in_features, self.out_features)

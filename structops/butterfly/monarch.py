@@ -23,7 +23,7 @@ from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/16_monarch.ipynb #8856e2c6
+# %% ../../nbs/butterfly/16_monarch.ipynb #a530652c
 def check_groups(groups: int) -> int:
     """`groups` as a number of groups, from 1 to 4096."""
     return check_integer("groups", groups, 1, 4096)
@@ -103,7 +103,7 @@ class Monarch(KeepsComplex):
         """The same matrix, computed when it is used. It is read-only."""
         refresh_weights(self)
         shape = self.out_features, self.in_features
-        return computed_weight(self._dense, shape, self.weight1, self.weight2)
+        return computed_weight(self, self._dense, shape, self.weight1, self.weight2)
 
     def _dense(self, weight1: Tensor, weight2: Tensor) -> Tensor:
         g = self.groups

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'ConvertedActivation', 'format_1_layouts', 'migrate']
 
-# %% ../../nbs/models/95_converted.ipynb #0834f86d
+# %% ../../nbs/models/95_converted.ipynb #d24bd2e9
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..piecewise.fit import as_activation, fit_at
 from ..piecewise.layer import LearnedNonlin
 from ..piecewise.nonlin import learned_nonlin
+from ..runtime.traceable import leaf
 
 # %% ../../nbs/models/95_converted.ipynb #18903c9e
 class Layout(NamedTuple):
@@ -36,7 +37,8 @@ class Layout(NamedTuple):
         dim, in_place, fixed, *widths = map(round, numbers)
         return cls(dim, tuple(widths), bool(in_place), bool(fixed))
 
-# %% ../../nbs/models/95_converted.ipynb #a3f7e483
+# %% ../../nbs/models/95_converted.ipynb #d72af55f
+@leaf()
 class ConvertedActivation(LearnedNonlin):
     """A `LearnedNonlin` that starts as the closest fit to the module `original`."""
 
