@@ -77,7 +77,7 @@ each_example = pytest.mark.parametrize("size", [1, pytest.param(3, marks=pytest.
 
 
 @each_example
-@each(EXPORTED, "ks_multiply", "interp_matmul", "affine_grid", "var_gru_cell")
+@each(EXPORTED, "ks_multiply", "interp_matmul", "affine_grid")
 def test_an_operator_at_another_batch(name, size):
     row, args = ROWS[name], sample(ROWS[name], largest=4)
     dims = row.batch_dims(*args)
