@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['linear_class', 'as_rows', 'rotated_input', 'rotated_weight', 'stored_weight', 'Adapted', 'attach', 'detach']
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #4d62cf84
+# %% ../../nbs/butterfly/18_adapters.ipynb #65c5c67d
 import sys
 from functools import cache, partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .orthogonal import OrthogonalButterfly
 from ..runtime.computed import computed_weight
+from ..runtime.internals import in_onnx_export
 from ..runtime.precision import rounded, widened
 from ..runtime.rules import without_autocast
 from ..runtime.traceable import leaf
@@ -123,8 +124,10 @@ class Adapted(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self.plain,), self.__getstate__()
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #c3ffc949
+# %% ../../nbs/butterfly/18_adapters.ipynb #2f665c1b
 def _forward(layer: Adapted, input: Tensor) -> Tensor:
+    if in_onnx_export():
+        return layer.plain.forward(layer, input)  # type: ignore[no-any-return]
     x, bias = rotated_input(layer.butterfly_adapter, input), layer.bias
     return nn.functional.linear(x, as_rows(layer, stored_weight(layer)), bias)  # type: ignore[arg-type]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Store', 'Matrix', 'ComputedWeight', 'read_weight', 'computed_weight']
 
-# %% ../../nbs/runtime/30_computed.ipynb #624329c7
+# %% ../../nbs/runtime/30_computed.ipynb #f3cd5756
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from structops.runtime.internals import (
     map_tensors_of,
     written_arguments,
 )
+from .onnx import folded
 from .rules import without_autocast
 from .symbolic import find_tracer
 
@@ -148,7 +149,7 @@ class ComputedWeight(Tensor):
                 return vars(source)[name]
         raise AttributeError(name)
 
-# %% ../../nbs/runtime/30_computed.ipynb #aa61cc6e
+# %% ../../nbs/runtime/30_computed.ipynb #8d34277f
 def _values(matrix: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     with without_autocast(sources):
         return matrix(*sources).contiguous()
@@ -198,5 +199,5 @@ def computed_weight(
         or in_jit_trace()
         or any(type(source) not in (Tensor, nn.Parameter) for source in sources)
     ):
-        return _values(matrix, *sources)
+        return folded(partial(_values, matrix), *sources)
     return _Deferred.apply(partial(_values, matrix), store, shape, *sources)  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ __all__ = ['below_autograd', 'AUTOCAST_KEYS', 'in_transform', 'in_jit_trace', 'i
            'real_tensor', 'scan', 'in_forward_mode', 'nested_forward_mode', 'bare_kernel', 'lazy_conjugation',
            'map_tensors_of', 'written_arguments', 'is_view', 'unviewed', 'nothing_intercepts']
 
-# %% ../../nbs/runtime/09_internals.ipynb #7d0ede60
+# %% ../../nbs/runtime/09_internals.ipynb #0fb9245f
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -59,7 +59,7 @@ def real_tensor(fake: Tensor) -> Tensor | None:
     made = mode.fake_tensor_converter.meta_converter
     known = made.describer.lookup_tensor.items()
     real = next((real for real, key in known if made.tensor_memo.get(key) is fake), None)
-    return real if type(real) is Tensor else None
+    return real if type(real) in (Tensor, torch.nn.Parameter) else None
 
 
 def scan(step: Callable[..., Any], state: Any, inputs: Any, fixed: Any) -> Sequence[Tensor]:

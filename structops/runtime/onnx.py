@@ -75,16 +75,16 @@ def check_untraced(what: str, why: str) -> None:
     if in_jit_trace():
         raise NotImplementedError(f"{what} cannot be traced: {why}")
 
-# %% ../../nbs/runtime/22_onnx.ipynb #628359be
-def folded(function: Callable[[Tensor], Tensor], buffer: Tensor) -> Tensor:
-    """`function(buffer)`, which is a constant in an ONNX file."""
-    real = real_tensor(buffer) if in_onnx_export() else None
-    if real is None:
-        return function(buffer)
+# %% ../../nbs/runtime/22_onnx.ipynb #8ca20670
+def folded(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`function(*tensors)`, which is a constant in an ONNX file."""
+    real = list(map(real_tensor, tensors)) if in_onnx_export() else [None]
+    if any(x is None for x in real):
+        return function(*tensors)
 
     def compute(choice: Any) -> Tensor:
         with backend(choice), torch.no_grad():
-            return function(real)
+            return function(*real)
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(compute, current_backend()).result()

@@ -137,8 +137,9 @@ def test_feature_extraction(name):
 def test_onnx(name, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, example = changed_in_all_ways(name)
-    if name in HUGGING_FACE:
-        model.config.use_cache = False
+    for module in model.modules():
+        if hasattr(module, "config"):
+            module.config.use_cache = False
     auto = torch.export.Dim.DYNAMIC
     shapes = {k: {0: auto, 1: auto} if "ids" in k else {0: auto} for k in example}
     torch.onnx.export(model, (), tmp_path / "m.onnx", kwargs=example, dynamic_shapes=shapes)
