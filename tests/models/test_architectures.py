@@ -144,7 +144,7 @@ def test_onnx(name, tmp_path):
     shapes = {k: {0: auto, 1: auto} if "ids" in k else {0: auto} for k in example}
     torch.onnx.export(model, (), tmp_path / "m.onnx", kwargs=example, dynamic_shapes=shapes)
     other = {
-        k: torch.cat([x, x[:1] * 0 + 1])[:, : -2 if "ids" in k else None]
+        k: torch.cat([x, x[:1].flip(-1)])[:, : -2 if "ids" in k else None]
         for k, x in example.items()
     }
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
