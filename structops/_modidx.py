@@ -1834,6 +1834,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                   'structops/runtime/register.py'),
                                             'structops.runtime.register.Operator._define': ( 'runtime/register.html#operator._define',
                                                                                              'structops/runtime/register.py'),
+                                            'structops.runtime.register.Operator._for_onnx': ( 'runtime/register.html#operator._for_onnx',
+                                                                                               'structops/runtime/register.py'),
                                             'structops.runtime.register.Operator._is_plain': ( 'runtime/register.html#operator._is_plain',
                                                                                                'structops/runtime/register.py'),
                                             'structops.runtime.register.Operator._transformed': ( 'runtime/register.html#operator._transformed',

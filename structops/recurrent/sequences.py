@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['checked_mask', 'Sequences']
 
-# %% ../../nbs/recurrent/09_sequences.ipynb #4d9f607d
+# %% ../../nbs/recurrent/09_sequences.ipynb #f925fdd6
 from typing import Any
 
 import torch
@@ -102,5 +102,5 @@ class Sequences:
     def like_input(self, output: Tensor) -> Tensor | PackedSequence:
         """An output (T, B, ...) in the form that the input had."""
         if self.packed is None:
-            return self._swapped(output)
+            return self._swapped(output).contiguous() if in_onnx_export() else self._swapped(output)
         return PackedSequence(output.flatten(0, 1).index_select(0, self.rows), *self.packed[1:])

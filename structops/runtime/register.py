@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/runtime/08_register.ipynb #668b4fc4
+# %% ../../nbs/runtime/08_register.ipynb #9246a0ab
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -97,8 +97,13 @@ class Operator:
                 raise
         self._check_types(args)
         if in_onnx_export() and not autocast_device(args):
-            return self.onnx_rules.forward(args)
+            return self._for_onnx(args)
         return self.op(*args)
+
+    def _for_onnx(self, args: Sequence[Any]) -> Any:
+        """The results, contiguous as a kernel's are."""
+        results = as_tuple(self.onnx_rules.forward(args))
+        return from_tuple([y.clone(memory_format=torch.contiguous_format) for y in results])
 
     def _check_types(self, args: Sequence[Any]) -> None:
         """The dispatcher would turn a wrong type or a huge integer into a RuntimeError, or True."""
@@ -144,7 +149,7 @@ class Operator:
 
     def _autograd(self, *args: Any) -> Any:
         if in_onnx_export():  # of a graph that already holds the operator
-            return self.onnx_rules.forward(args)
+            return self._for_onnx(args)
         tensors = (arg for arg in args if isinstance(arg, Tensor))
         if in_forward_mode() and any(
             forward_ad.unpack_dual(t).tangent is not None for t in tensors

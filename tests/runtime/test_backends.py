@@ -66,8 +66,9 @@ def test_tracers_see_the_operator_and_not_its_kernel():
 
 
 @needs_jit
-def test_so_does_a_jit_trace():
+def test_a_jit_trace_sees_the_function():
     args = torch.ones(2, 2, 3), torch.ones(2, 3)
     loss(*args)
     with pytest.warns((DeprecationWarning, FutureWarning, torch.jit.TracerWarning)):
-        assert f"structops::{NAME}" in str(torch.jit.trace(loss, args).graph)
+        graph = str(torch.jit.trace(loss, args).graph)
+    assert "structops::call(" in graph and f'"{NAME}"' in graph
