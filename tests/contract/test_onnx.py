@@ -102,7 +102,7 @@ def test_the_others_are_refused_by_name(name):
 
 def rebuilt(y):
     """`y`, unless the exporter has lost track of a size, and taken the example's."""
-    return y.view(-1).view(y.shape)
+    return y.flatten().reshape(y.shape)
 
 
 def resized(x, sizes):
