@@ -5,15 +5,22 @@
 # %% auto #0
 __all__ = ['AdapterTrainer']
 
-# %% ../nbs/models/06_trainer.ipynb #f11cb94e
+# %% ../nbs/models/06_trainer.ipynb #60f80783
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from .models.saving import TENSORS, write
+from .models.saving import CHECKPOINT, save_adapters, write
 
-# %% ../nbs/models/06_trainer.ipynb #74dc291e
+# %% ../nbs/models/06_trainer.ipynb #ebb3623e
+def _name_as_compiled(model: Any, state: dict[str, Any], *_: Any) -> None:
+    if hasattr(model, "_orig_mod"):
+        for key in list(state):
+            state[f"_orig_mod.{key.removeprefix('_orig_mod.')}"] = state.pop(key)
+
+
 def _expect_the_base(model: Any, keys: Any) -> None:
     """A checkpoint is meant to lack the frozen tensors."""
     trained = {name for name, p in model.named_parameters() if p.requires_grad}
@@ -35,7 +42,7 @@ class AdapterTrainer(transformers.Trainer):  # type: ignore[misc]
         is_checkpoint = _internal_call and folder != Path(self.args.output_dir)
         if self.args.should_save:
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            write(model, folder, transformers.utils.SAFE_WEIGHTS_NAME if is_checkpoint else TENSORS)
+            (partial(write, file=CHECKPOINT) if is_checkpoint else save_adapters)(model, folder)
             if is_checkpoint and isinstance(model, transformers.PreTrainedModel):
                 model.config.save_pretrained(folder)
             if self.processing_class is not None:
@@ -46,5 +53,8 @@ class AdapterTrainer(transformers.Trainer):  # type: ignore[misc]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As `Trainer.train`."""
-        with self.model.register_load_state_dict_post_hook(_expect_the_base):
+        with (
+            self.model.register_load_state_dict_pre_hook(_name_as_compiled),
+            self.model.register_load_state_dict_post_hook(_expect_the_base),
+        ):
             return super().train(*args, **kwargs)

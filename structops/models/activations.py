@@ -56,7 +56,7 @@ def _converted(
     new.format_1 = format_1_layouts(module, [call.shape for call in calls], dim)
     return new
 
-# %% ../../nbs/models/03_activations.ipynb #7c0fe855
+# %% ../../nbs/models/03_activations.ipynb #2c5b0287
 @torch.inference_mode(False)  # or the new parameters could never be trained
 def replace_activations(
     model: nn.Module,
@@ -101,13 +101,12 @@ def replace_activations(
         fits[module] = num_pieces, fit.spacing
         if fit.worst > 0.5:
             obstacles[module] = f"{num_pieces} pieces {fit.spacing:.3g} apart cannot follow it"
-    chosen, planned = without_obstacles(chosen, obstacles, "activation modules"), Plan()
+    chosen, planned = without_obstacles(chosen, obstacles, "fixed activation modules"), Plan()
     for module, names in chosen.items():
         planned[module] = _converted(names[0], module, seen[module], dim, *fits[module])
     carry_out(model, planned)
     model.register_load_state_dict_pre_hook(migrate)
     model.register_load_state_dict_post_hook(tell_parents)  # as a load may change a layout
     tell_parents(model)
-    return [
-        name for name, m in model.named_modules(remove_duplicate=False) if m in planned.values()
-    ]
+    new = set(planned.values())
+    return [name for name, m in model.named_modules(remove_duplicate=False) if m in new]

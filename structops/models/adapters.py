@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_butterfly_adapters', 'merge_adapters']
 
-# %% ../../nbs/models/01_adapters.ipynb #371effd4
+# %% ../../nbs/models/01_adapters.ipynb #a222a552
 from collections.abc import Sequence
 
 import torch
@@ -13,9 +13,10 @@ from torch import nn
 
 from ..butterfly.adapters import Adapted, detach, rotated_weight
 from ..butterfly.multiply import check_nblocks
+from .base import mark_saved, marked, note_changed
 from .dispatch import device_of, fetched, store, unhooked
 from .parents import tell_parents
-from .record import carry_out, mark_saved, marked, new_adapter, train_only
+from .record import carry_out, new_adapter, train_only
 from structops.models.targets import (
     Names,
     Targets,
@@ -28,7 +29,7 @@ from structops.models.targets import (
 from ..runtime.arguments import check_type
 from ..runtime.rules import without_autocast
 
-# %% ../../nbs/models/01_adapters.ipynb #beb54b21
+# %% ../../nbs/models/01_adapters.ipynb #c109e82b
 def _heads(model: nn.Module, modules_to_save: Sequence[str] | None) -> Names:
     """The modules that are named, and all that they hold."""
     if isinstance(modules_to_save, str):
@@ -73,15 +74,18 @@ def add_butterfly_adapters(
     obstacles = {layer: reason for layer, reason in obstacles.items() if layer in chosen}
     chosen = without_obstacles(chosen, obstacles, "linear layers")
     carry_out(model, {layer: new_adapter(layer, nblocks) for layer in chosen})
-    for head in heads:
+    trained = {name for name, p in model.named_parameters() if p.requires_grad}
+    trained &= set(marked(model))
+    for head, (prefix, *_) in heads.items():
+        trained |= dict(head.named_parameters(prefix)).keys()
         mark_saved(head, [name for name in head.state_dict() if "." not in name])
     adapted = names_of(model, lambda module: isinstance(module, Adapted)).values()
     angles = {f"{names[0]}.butterfly_adapter.angles" for names in adapted}
-    train_only(model, angles | set(marked(model)))
+    train_only(model, angles | trained)
     tell_parents(model)
     return [names[0] for names in chosen.values()]
 
-# %% ../../nbs/models/01_adapters.ipynb #f6d56dce
+# %% ../../nbs/models/01_adapters.ipynb #2551ec16
 def merge_adapters(model: nn.Module) -> list[str]:
     """Folds each adapter into its layer's weight and removes it, in place. Returns their names.
 
@@ -100,6 +104,7 @@ def merge_adapters(model: nn.Module) -> list[str]:
                 "weight",
                 rotated_weight(layer, W, fetched(layer.butterfly_adapter, "angles")),
             )
+        note_changed(layer, "weight")
         with unhooked(layer):
             detach(layer)
     tell_parents(model)

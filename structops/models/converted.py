@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Layout', 'ConvertedActivation', 'format_1_layouts', 'migrate']
 
-# %% ../../nbs/models/95_converted.ipynb #d24bd2e9
+# %% ../../nbs/models/95_converted.ipynb #8ac3ec67
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -96,7 +97,7 @@ class ConvertedActivation(LearnedNonlin):
         notes = f", widths={widths}" * (len(widths) > 1) + ", in place" * in_place
         return super().extra_repr() + notes + ", fixed" * fixed
 
-# %% ../../nbs/models/95_converted.ipynb #15d65002
+# %% ../../nbs/models/95_converted.ipynb #6fc25c66
 _IN_FORMAT_1 = nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh
 
 
@@ -110,6 +111,7 @@ def format_1_layouts(
         return Layout(dim, (max(1, *widths) if len(widths) == 1 else 1,))
 
     dims = [1, -1] if dim is None else [dim, 1]
+    dims = dims[:1] if all(len(shape) == 2 for shape in shapes) else dims
     return list(map(along, dims)) if type(module) in _IN_FORMAT_1 else []
 
 
@@ -126,6 +128,9 @@ def migrate(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> No
         if f"{key}params" in state:
             rows = state[f"{key}params"].shape[:1]
             layouts = [each for each in site.format_1 if is_format_1 and each.widths == rows]
+            if layouts[1:] and layouts[0].dim == 1 != layout.dim and rows != (1,):
+                doubt = "as its sizes allow both; if it was converted with dim=-1, pass that again"
+                warnings.warn(f"structops loads {key}params along dim 1, {doubt}", stacklevel=2)
             layout = next(iter(layouts), layout)._replace(in_place=layout.in_place)
         elif site.format_1 or params.is_meta or (params != params.new_tensor(site._start)).any():
             continue  # it is truly missing

@@ -62,7 +62,7 @@ def _tell_torch(model: nn.Module) -> None:
         if _has(encoder, Adapted) and encoder.use_nested_tensor:
             setattr(encoder, _HOOK, encoder.register_forward_pre_hook(_nest_without_gradients))
 
-# %% ../../nbs/models/92_parents.ipynb #bdd3b539
+# %% ../../nbs/models/92_parents.ipynb #26b40f65
 ADVICE = "structops changed this model: load it with structops.from_pretrained(model_class, folder)"
 TRIPWIRES = "attn_implementation", "experts_implementation"
 
@@ -81,14 +81,19 @@ def _tell_transformers(model: nn.Module) -> None:
     models = _relatives(model, library.PreTrainedModel)
     models.sort(key=lambda each: -len(list(each.modules())))
     outermost = {id(each.config): each for each in reversed(models)}
-    for each in sorted(outermost.values(), key=models.index):
-        if record := describe(each):
-            record["prefix"] = f"{each.base_model_prefix}." * (each.base_model is not each)
-        if record != vars(each.config).get("structops"):
+    records = {each: describe(each) for each in outermost.values()}
+    for each, record in records.items():
+        is_part = any(each in other.modules() for other in models if other is not each)
+        if not is_part and (record or "structops" in vars(each.config)):
             _own_configs(each, sys.modules["transformers"].PretrainedConfig)
-            for name, value in {"structops": record, **dict.fromkeys(TRIPWIRES, ADVICE)}.items():
+    for each, record in records.items():
+        notes = {"structops": record, **dict.fromkeys(TRIPWIRES, ADVICE)}
+        if record:
+            record["prefix"] = f"{each.base_model_prefix}." * (each.base_model is not each)
+            vars(each.config).update(notes)
+        elif "structops" in vars(each.config):
+            for name in notes:
                 vars(each.config).pop(name, None)
-                vars(each.config).update({name: value} if record else {})
 
 
 def tell_parents(model: nn.Module, *_: Any) -> None:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['from_pretrained']
 
-# %% ../../nbs/models/05_pretrained.ipynb #b07e7a83
+# %% ../../nbs/models/05_pretrained.ipynb #8ef5cc59
+from collections.abc import Collection
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -13,12 +14,21 @@ from typing import Any
 
 import torch
 
+from .base import mark_saved, note_base, vocabulary
+from .dispatch import keep_in_memory
 from .parents import TRIPWIRES, tell_parents
-from .record import Record, carry_out, check_version, mark_saved, plan, train_only
-from .saving import RECORD, TENSORS, Folder, load_adapters, read_record
+from .record import Record, carry_out, check_version, describe, plan, train_only
+from structops.models.saving import (
+    RECORD,
+    TENSORS,
+    Folder,
+    load_adapters,
+    read_record,
+    read_tensors,
+)
 
-# %% ../../nbs/models/05_pretrained.ipynb #85b72f71
-def _own_record(model: Any) -> Record:
+# %% ../../nbs/models/05_pretrained.ipynb #f5e2d8d4
+def _own_record(model: Any, absent: Collection[str] = ()) -> Record:
     """The configuration's record, in the names of this model."""
     record = vars(model.config).get("structops")
     check_version(record, "the model's configuration")
@@ -32,12 +42,14 @@ def _own_record(model: Any) -> Record:
     modules = {renamed(name): entry for name, entry in record["modules"].items()}
     saved = [n for n in map(renamed, record["saved"]) if n.rpartition(".")[0] in known]
     trainable = record["trainable"] and list(map(renamed, record["trainable"]))
-    modules = {name: entry for name, entry in modules.items() if name in known}
+    modules = {
+        name: entry for name, entry in modules.items() if name in known and name not in absent
+    }
     return {"modules": modules, "saved": saved, "trainable": trainable}
 
 
 @cache
-def _quantization_config() -> Any:
+def _config_class() -> Any:
     quantizers: Any = import_module("transformers.quantizers")
     configs: Any = import_module("transformers.utils.quantization_config")
 
@@ -49,34 +61,103 @@ def _quantization_config() -> Any:
             return True
 
         def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-            carry_out(model, plan(model, _own_record(model)["modules"]))
+            carry_out(
+                model, plan(model, _own_record(model, self.quantization_config.absent)["modules"])
+            )
 
         def postprocess_model(self, model: Any, **_: Any) -> None:
             self.remove_quantization_config(model)
 
-    return configs.QuantizationConfigMixin(__name__)
+    return configs.QuantizationConfigMixin
 
-# %% ../../nbs/models/05_pretrained.ipynb #ebb8d35b
+# %% ../../nbs/models/05_pretrained.ipynb #08230265
 _ENDINGS = ".butterfly_adapter.angles", ".weight1", ".weight2", ".params"
 
 
-def _check_loaded(model: Any, info: dict[str, Any], folder: Folder) -> None:
-    known = dict(model.named_modules())
-    for kind in ("missing", "unexpected"):
-        for key in sorted(info[f"{kind}_keys"]):
-            owner = key.rpartition(".")[0].removesuffix(".butterfly_adapter")
-            names = owner, f"{model.base_model_prefix}.{owner}", owner.partition(".")[2]
-            if key.endswith(_ENDINGS) and any(name in known for name in names if name):
-                raise ValueError(
-                    f"folder must have the tensors that its configuration lists, got {key} {kind} "
-                    f"in {folder}: change the base model as it was, and use load_state_dict"
-                )
+def _owner(key: str) -> str:
+    return key.rpartition(".")[0].removesuffix(".butterfly_adapter")
 
 
-def _has_only_adapters(folder: Folder) -> bool:
-    if not Path(folder, RECORD).is_file():
-        return False
-    return read_record(folder)["tensors"] != TENSORS or not Path(folder, "config.json").is_file()
+def _unfilled(info: dict[str, Any]) -> set[str]:
+    return {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+
+
+def _load(model_class: Any, folder: Folder, kwargs: Any, changed: bool, absent: Any = ()) -> Any:
+    options = dict(kwargs)
+    if changed:
+        options["quantization_config"] = _config_class()(__name__)
+        options["quantization_config"].absent = sorted(absent)
+    model, info = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    known, record = dict(model.named_modules()), _own_record(model) if changed else {"modules": {}}
+    wrong = []
+    for key in info["unexpected_keys"]:
+        names = (
+            _owner(key),
+            f"{model.base_model_prefix}.{_owner(key)}",
+            _owner(key).partition(".")[2],
+        )
+        if key.endswith(_ENDINGS) and any(name in known for name in names if name):
+            wrong.append(key)
+    gone = {_owner(key) for key in info["missing_keys"] if key.endswith(_ENDINGS)}
+    if (gone := gone & record["modules"].keys()) and not wrong and not absent:
+        return _load(model_class, folder, kwargs, changed, gone)
+    for key in _unfilled(info):
+        kind = record["modules"].get(_owner(key), {}).get("kind")
+        if kind and (kind != "adapter" or key.endswith(_ENDINGS) or _owner(key) in absent):
+            wrong.append(key)
+    if wrong:
+        raise ValueError(
+            f"folder must have the tensors that its configuration lists, got {min(wrong)} missing, "
+            "resized or unlisted: change the base model as it was, and use load_state_dict"
+        )
+    return model, info
+
+
+def _whole_model(model_class: Any, folder: Folder, kwargs: Any) -> Any:
+    config, _ = import_module("transformers").PretrainedConfig.get_config_dict(folder, **kwargs)
+    if "structops" not in config:
+        return _load(model_class, folder, kwargs, changed=False)
+    if "quantization_config" in config or kwargs.get("quantization_config"):
+        raise ValueError("quantization_config must be None for a changed model, got one")
+    model, info = _load(model_class, folder, dict.fromkeys(TRIPWIRES) | kwargs, changed=True)
+    record = _own_record(model)
+    mark_saved(model, record["saved"])
+    for name in [*record["modules"], *map(_owner, record["saved"])]:
+        module = model.get_submodule(name)
+        keep_in_memory(getattr(module, "butterfly_adapter", module))
+    if record["trainable"] and describe(model):
+        train_only(model, {*record["trainable"], *_unfilled(info)})
+    note_base(model, anew=True)
+    tell_parents(model)
+    return model, info
+
+# %% ../../nbs/models/05_pretrained.ipynb #91d2c9b4
+def _with_base(model_class: Any, folder: Path, kwargs: Any) -> Any:
+    record = read_record(folder)
+    if not (base := record["base_model"]):
+        raise ValueError(f"folder must name a base model, got {folder}: use load_adapters")
+    options = {"dtype": base["dtype"], "ignore_mismatched_sizes": True}
+    if "num_labels" not in kwargs:
+        options["id2label"] = {int(i): label for i, label in base["id2label"].items()}
+        options["label2id"] = {label: i for i, label in options["id2label"].items()}
+    model, info = _whole_model(model_class, base["name"], options | kwargs)
+    if lost := sorted(_unfilled(info) - {*record["saved"]}):
+        raise ValueError(f"folder must have what {base['name']} lacks, got no {lost[0]}")
+    if base["vocab_size"] not in (None, vocabulary(model.config)):
+        model.resize_token_embeddings(base["vocab_size"], mean_resizing=False)
+    load_adapters(model, folder)
+    return model, info
+
+
+def _check_one_model(model: Any, folder: Path) -> None:
+    """For a folder that holds both a whole model and adapters."""
+    state = model.state_dict()
+    for name, tensor in read_tensors(folder).items():
+        if name not in state or not tensor.to(state[name]).equal(state[name]):
+            raise ValueError(
+                f"folder must hold a model or adapters, got both in {folder}, and they differ: "
+                f"move {RECORD} and {TENSORS} to a folder of their own"
+            )
 
 
 @torch.inference_mode(False)  # or the parameters could never be trained
@@ -89,31 +170,14 @@ def from_pretrained(model_class: Any, folder: Folder, **kwargs: Any) -> Any:
     """
     if not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"model_class must be a class of transformers, got {model_class!r:.60}")
-    if _has_only_adapters(folder):
-        if not (base := read_record(folder)["base_model"]):
-            raise ValueError(f"folder must name a base model, got {folder}: use load_adapters")
-        loaded = from_pretrained(model_class, base, **kwargs)
-        load_adapters(loaded[0] if kwargs.get("output_loading_info") else loaded, folder)
-        return loaded
     wants_info = kwargs.pop("output_loading_info", False)
-    config, _ = import_module("transformers").PretrainedConfig.get_config_dict(folder, **kwargs)
-    if changed := "structops" in config:
-        if "quantization_config" in config or kwargs.get("quantization_config"):
-            raise ValueError("quantization_config must be None for a changed model, got one")
-        kwargs = dict.fromkeys(TRIPWIRES) | kwargs | {"quantization_config": _quantization_config()}
-    elif Path(folder, RECORD).is_file():
-        raise ValueError(
-            f"folder must hold a model or adapters, got both in {folder}: load the model with its "
-            "own from_pretrained, and then call load_adapters unless they are merged"
-        )
-    model, info = model_class.from_pretrained(folder, output_loading_info=True, **kwargs)
-    _check_loaded(model, info, folder)
-    if changed:
-        record = _own_record(model)
-        mark_saved(model, record["saved"])
-        if record["trainable"]:
-            new = info["missing_keys"] | {key for key, *_ in info["mismatched_keys"]}
-            train_only(model, {*record["trainable"], *new})
-        del model.config.structops  # to be written anew, with its tripwires
-        tell_parents(model)
+    local = Path(folder, kwargs.get("subfolder", ""))
+    tensors = read_record(local)["tensors"] if (local / RECORD).is_file() else None
+    if tensors and (tensors != TENSORS or not any(local.glob("model*.safetensors"))):
+        kwargs.pop("subfolder", None)
+        model, info = _with_base(model_class, local, kwargs)
+    else:
+        model, info = _whole_model(model_class, folder, kwargs)
+        if tensors:
+            _check_one_model(model, local)
     return (model, info) if wants_info else model

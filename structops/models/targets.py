@@ -64,8 +64,12 @@ def without_obstacles(chosen: Names, obstacles: Mapping[nn.Module, str], what: s
         warnings.warn(f"structops skips {reason}", stacklevel=4)
     return {module: every for module, every in chosen.items() if module not in obstacles}
 
-# %% ../../nbs/models/90_targets.ipynb #3a8adff9
+# %% ../../nbs/models/90_targets.ipynb #49909640
 Memory = tuple[Any, int, int]  # where it is, its first byte, and the byte after its last
+
+
+def _start(item: tuple[Memory, Tensor]) -> int:
+    return item[0][1]
 
 
 def _memory(tensor: Tensor) -> Memory:
@@ -75,14 +79,22 @@ def _memory(tensor: Tensor) -> Memory:
     return tensor.device, tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-def _overlap(a: Memory, b: Memory) -> bool:
-    return a[1] < b[2] and b[1] < a[2] and a[0] == b[0]
+def _shared(model: nn.Module) -> set[Tensor]:
+    """The parameters whose memory is another's too, or that two modules have."""
+    every = [p for module in model.modules() for p in module.parameters(recurse=False)]
+    found, furthest = set[Tensor](), dict[Any, tuple[int, Tensor]]()
+    for (place, start, stop), p in sorted(zip(map(_memory, every), every, strict=True), key=_start):
+        reach, other = furthest.get(place, (0, p))
+        if start < reach:
+            found |= {p, other}
+        if stop > reach:
+            furthest[place] = stop, p
+    return found
 
 
 def obstacles_to(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, str]:
     """Those of the model's `layers` whose weight must not be changed, each with the reason."""
-    memories = [_memory(p) for module in model.modules() for p in module.parameters(recurse=False)]
-    found = offloaded_with_a_parent(model, layers)
+    shared, found = _shared(model), offloaded_with_a_parent(model, layers)
     for layer in layers:
         own = dict(layer.named_parameters(recurse=False))
         weight = own.get("weight")
@@ -94,7 +106,7 @@ def obstacles_to(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Mod
             or layer.bias is not own.get("bias")
         ):
             found[layer] = "it is no plain product with a real weight"
-        elif sum(_overlap(_memory(weight), other) for other in memories) > 1:
+        elif weight in shared:
             found[layer] = "its weight is tied to another module's"
     return found
 

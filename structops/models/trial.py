@@ -19,10 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime.internals import map_tensors_of
 
-# %% ../../nbs/models/94_trial.ipynb #148f5d43
+# %% ../../nbs/models/94_trial.ipynb #2a488913
 _LAST = {"linear", "addmm", "bilinear", "embedding", "embedding_bag", "lstm", "gru", "rnn_tanh"}
 _SECOND = {"batch_norm", "group_norm", "instance_norm"}
-_SECOND |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+_SPATIAL = {f"conv{kind}{n}d": n for kind in ("", "_transpose") for n in (1, 2, 3)}
 _NOWHERE = -1  # as for attention scores, which are tokens by tokens
 
 
@@ -32,9 +32,27 @@ def _tensors(nested: Any) -> list[Tensor]:
     return [x for x in found if x.layout is torch.strided and not x.is_nested]
 
 
-def _own_dim(name: str, x: Tensor) -> int | None:
-    """Where the function of this name has its features, if it decides that."""
-    return x.dim() - 1 if name in _LAST else 1 if name in _SECOND and x.dim() > 1 else None
+def _own_dim(name: str, args: Any, x: Tensor) -> int | None:
+    """Where a function has its features, in its input or its output `x`, if it decides that."""
+    if name in _LAST or (name in ("layer_norm", "rms_norm") and args[1:] and len(args[1]) == 1):
+        return x.dim() - 1
+    if name in _SPATIAL:
+        return x.dim() - 1 - _SPATIAL[name]
+    return _NOWHERE if name == "cdist" else 1 if name in _SECOND and x.dim() > 1 else None
+
+
+def _after_einsum(equation: str, dims: list[int | None], x: list[Tensor], y: Tensor) -> int:
+    """The features' index if it survives, or else a new one that comes from a weight."""
+    left, _, result = equation.replace(" ", "").replace("...", ".").partition("->")
+    features, new = "", ""
+    for letters, dim, operand in zip(left.split(","), dims, x, strict=False):
+        if dim is None:
+            new += letters
+        elif dim != _NOWHERE:
+            features += letters.replace(".", "." * (operand.dim() - len(letters) + 1))[dim]
+    result = result.replace(".", "." * (y.dim() - len(result) + 1))
+    found = (result.index(c) for c in features + new[::-1] if c in result and c != ".")
+    return next(found, _NOWHERE)
 
 # %% ../../nbs/models/94_trial.ipynb #321354aa
 def _carried(x: Tensor, dim: int, y: Tensor) -> int | None:
@@ -64,7 +82,7 @@ class Call:
     dim: int | None
     in_place: bool = False
 
-# %% ../../nbs/models/94_trial.ipynb #9a3d2fe2
+# %% ../../nbs/models/94_trial.ipynb #2aad809d
 class _Follower(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -79,15 +97,17 @@ class _Follower(TorchFunctionMode):
             self.note_use(inputs)
             for x in inputs[: 1 + (name == "addmm")]:
                 if (call := self.results.get(x)) and call.dim is None:
-                    call.dim = _own_dim(name, x)
+                    call.dim = _own_dim(name, args, x)
             for y in outputs:
-                if (dim := self.dim_of(name, inputs, y)) is not None:
+                if (dim := self.dim_of(name, args, inputs, y)) is not None:
                     self.dims[y] = dim
         return result
 
-    def dim_of(self, name: str, inputs: list[Tensor], y: Tensor) -> int | None:
-        if (dim := _own_dim(name, y)) is not None:
+    def dim_of(self, name: str, args: Any, inputs: list[Tensor], y: Tensor) -> int | None:
+        if (dim := _own_dim(name, args, y)) is not None:
             return dim
+        if name == "einsum" and isinstance(args[0], str):
+            return _after_einsum(args[0], list(map(self.dims.get, inputs)), inputs, y)
         if name.strip("_") in ("matmul", "mm", "bmm") and y.dim() > 1:
             a, b = (self.dims.get(x) for x in inputs[:2])
             if b == inputs[1].dim() - 2 and a == inputs[0].dim() - 1:

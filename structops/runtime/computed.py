@@ -27,7 +27,7 @@ from .onnx import folded
 from .rules import without_autocast
 from .symbolic import find_tracer
 
-# %% ../../nbs/runtime/30_computed.ipynb #762b3214
+# %% ../../nbs/runtime/30_computed.ipynb #ded6a366
 Store = Callable[[Tensor], None]
 
 
@@ -143,10 +143,9 @@ class ComputedWeight(Tensor):
         return repr(self.clone())
 
     def __getattr__(self, name: str) -> Any:
-        """What a library has noted on the parameters: transformers marks those that it loaded."""
-        for source in vars(self)["matrix"].sources:
-            if name in vars(source):
-                return vars(source)[name]
+        """What a library has noted on the first source: transformers marks those that it loaded."""
+        if name in (notes := vars(vars(self)["matrix"].sources[0])):
+            return notes[name]
         raise AttributeError(name)
 
 # %% ../../nbs/runtime/30_computed.ipynb #8d34277f

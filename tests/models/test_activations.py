@@ -53,7 +53,7 @@ def test_relus_are_replaced_by_the_same_function_and_then_learn(dtype):
     assert model(x).equal(expected) and not model[3].training
     model(x).sum().backward()
     assert model[0][2].params.grad.any()
-    with pytest.raises(ValueError, match=r"^model must have activation modules .* got none"):
+    with pytest.raises(ValueError, match=r"^model must have fixed activation modules .* got none"):
         replace_activations(model, x)
 
 
@@ -121,6 +121,10 @@ def test_targets_choose_among_the_activations():
     assert replace_activations(model, x, ["4"]) == ["4"]
 
 
+def einsum(equation, *weights):
+    return Function(lambda x: torch.einsum(equation, x, *weights))
+
+
 @pytest.mark.parametrize(
     ("before", "shape", "dim"),
     [
@@ -136,6 +140,10 @@ def test_targets_choose_among_the_activations():
         ([Butterfly(6, 6)], (6, 6, 6), -1),
         ([nn.GRU(6, 6), Function(lambda both: both[0])], (6, 6, 6), -1),
         ([], (6, 6, 6, 6), 1),
+        ([nn.LayerNorm(6)], (6, 6, 6, 6), -1),
+        ([nn.Conv2d(6, 6, 1)], (6, 6, 6), 0),
+        ([nn.Linear(6, 6), einsum("b...c,oc->bo...", torch.ones(6, 6))], (6, 6, 6, 6), 1),
+        ([nn.Conv2d(6, 6, 1), einsum("bchw->bhwc")], (6, 6, 6, 6), -1),
     ],
 )
 def test_the_features_are_found_where_all_sizes_are_alike(before, shape, dim):
@@ -144,7 +152,20 @@ def test_the_features_are_found_where_all_sizes_are_alike(before, shape, dim):
     assert (model[-1].dim, model[-1].num_channels) == (dim, 6)
 
 
-@pytest.mark.parametrize("before", [[], [nn.Linear(4, 4), Function(lambda x: x @ x.mT)]])
+@pytest.mark.parametrize(
+    "before",
+    [
+        [],
+        *(
+            [nn.Linear(4, 4), Function(f)]
+            for f in (
+                lambda x: x @ x.mT,
+                lambda x: torch.cdist(x, x),
+                lambda x: torch.einsum("bid,bjd->bij", x, x),
+            )
+        ),
+    ],
+)
 def test_an_input_without_features_gets_one_function_and_a_warning(before):
     model = nn.Sequential(*before, nn.ReLU())
     with pytest.warns(UserWarning, match="one shared function") as caught:

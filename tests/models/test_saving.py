@@ -168,15 +168,90 @@ def test_a_change_to_one_block_is_saved_and_loads_with_any_head(tmp_path):
     assert len(trained_names(loaded)) == 3  # the adapter, and the new head
 
 
-def test_tensors_and_a_record_that_disagree_are_refused(tmp_path):
+def test_tensors_that_no_record_lists_are_refused(tmp_path):
     model, _ = fresh()
     CHANGES["adapters"](model)
-    type(model)(model.config).save_pretrained(tmp_path / "no tensors")
-    model.save_pretrained(tmp_path / "no record")
-    fresh()[0].config.save_pretrained(tmp_path / "no record")
-    for folder in tmp_path.iterdir():
-        with pytest.raises(ValueError, match=r"^folder must have the tensors"):
-            structops.from_pretrained(Causal, folder)
+    model.save_pretrained(tmp_path)
+    fresh()[0].config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"^folder must have the tensors"):
+        structops.from_pretrained(Causal, tmp_path)
+
+
+@each_change
+def test_a_plain_model_with_a_changed_ones_configuration_loads(change, tmp_path):
+    model, example = fresh("Llama")
+    change(model)
+    twin = type(model)(model.config).eval()
+    twin.save_pretrained(tmp_path)
+    loaded = structops.from_pretrained(Causal, tmp_path)
+    assert run(loaded, example).equal(run(twin, example)) and not hasattr(
+        loaded.config, "structops"
+    )
+
+
+def test_a_head_of_another_size_is_drawn_anew_or_refused(tmp_path):
+    kind, options = transformers.BertForSequenceClassification, {"num_labels": 3}
+    for change in ("adapters", "linear"):
+        CHANGES[change](model := fresh("BERT")[0])
+        moved(model).save_pretrained(tmp_path / change)
+    options["ignore_mismatched_sizes"] = True
+    loaded = structops.from_pretrained(kind, tmp_path / "adapters", **options)
+    assert 0.01 < loaded.classifier.weight.std() < 0.03
+    with pytest.raises(ValueError, match=r"got classifier\.bias missing, resized"):
+        structops.from_pretrained(kind, tmp_path / "linear", **options)
+
+
+def test_what_was_trained_or_merged_before_it_was_frozen_is_saved(tmp_path):
+    model, base, x = (m := mlp()), copy.deepcopy(m), torch.randn(4, 6)
+    structops.replace_linear(model, ["2"])
+    model[3].bias.data += 1
+    structops.add_butterfly_adapters(model, ["0"])
+    structops.merge_adapters(moved(model))
+    structops.add_butterfly_adapters(model, ["3"])
+    structops.save_adapters(moved(model), tmp_path)
+    structops.load_adapters(base, tmp_path)
+    assert base(x).equal(model(x)) and trained_names(base) == {"3.butterfly_adapter.angles"}
+    assert "3.weight" not in (tmp_path / "structops_adapters.json").read_text()
+
+
+def test_a_switch_that_would_keep_a_part_of_the_last_task_is_refused(tmp_path):
+    for task, heads in {"a": ["2", "3"], "b": ["3"]}.items():
+        structops.save_adapters(adapted_at("0", modules_to_save=heads), tmp_path / task)
+    structops.load_adapters(model := mlp(), tmp_path / "a")
+    with pytest.raises(ValueError, match=r"no changes but the folder's, got one at 2\.bias"):
+        structops.load_adapters(model, tmp_path / "b")
+
+
+def test_adapters_remember_a_new_head_new_tokens_and_the_dtype(tmp_path):
+    fresh("Llama")[0].save_pretrained(tmp_path / "base")
+    kind, tokens = transformers.AutoModelForSequenceClassification, torch.tensor([[1, 41, 42]])
+    model = kind.from_pretrained(tmp_path / "base", num_labels=3, dtype=torch.float64)
+    model.resize_token_embeddings(43, mean_resizing=False)
+    structops.add_butterfly_adapters(model, ["q_proj"])
+    structops.save_adapters(moved(model), tmp_path / "task")
+    loaded = structops.from_pretrained(kind, tmp_path, subfolder="task")
+    assert loaded(tokens).logits.equal(model(tokens).logits)
+    assert (tmp_path / "task" / "structops_adapters.safetensors").stat().st_size < 10_000
+    with pytest.raises(ValueError, match=r"resize_token_embeddings\(43\)"):
+        structops.load_adapters(kind.from_pretrained(tmp_path / "base"), tmp_path / "task")
+
+
+def test_a_folder_with_a_model_and_adapters_loads_only_if_they_agree(tmp_path):
+    model, example = fresh()
+    CHANGES["adapters"](model)
+    moved(model).save_pretrained(tmp_path)
+    structops.save_adapters(model, tmp_path)
+    assert run(structops.from_pretrained(Causal, tmp_path), example).equal(run(model, example))
+    structops.save_adapters(moved(model), tmp_path)
+    with pytest.raises(ValueError, match="got both"):
+        structops.from_pretrained(Causal, tmp_path)
+
+
+def test_the_parts_of_a_model_keep_sharing_its_configuration():
+    model, _ = fresh("CLIP")
+    for targets in (["q_proj"], ["fc1"]):
+        structops.add_butterfly_adapters(model, targets)
+        assert model.config.text_config is model.text_model.config
 
 
 def offloaded(model, folder, load=Causal.from_pretrained):
@@ -202,6 +277,7 @@ def test_a_dispatched_model_is_changed_like_any_other(change, how, tmp_path):
         if name.endswith(("angles", "weight1", "params")):
             assert_agree(parameter.grad, plain.get_parameter(name).grad, 1e-5)
     structops.save_adapters(model, tmp_path / "adapters")
+    served = offloaded(served, tmp_path / "served")
     structops.load_adapters(served, tmp_path / "adapters")
     model.save_pretrained(tmp_path / "whole")
     structops.merge_adapters(model)
@@ -215,6 +291,9 @@ def test_a_changed_model_is_dispatched_like_any_other(change, tmp_path):
     change(model)
     expected = run(moved(model), example)
     loaded = offloaded(model, tmp_path, lambda f, **k: structops.from_pretrained(Causal, f, **k))
+    run(loaded, example).sum().backward()
+    ours = [p for n, p in loaded.named_parameters() if n.endswith(("angles", "weight1", "params"))]
+    assert ours and all(p.grad.any() for p in ours)
     accelerate.cpu_offload(model, "cpu")
     assert_agree([run(loaded, example), run(model, example)], [expected] * 2, 1e-6)
 
@@ -230,7 +309,13 @@ def trainer(kind, model, folder, **options):
     rows = torch.randint(1, 40, (8, 7), generator=torch.Generator().manual_seed(0))
     data = [{"input_ids": row, "labels": row} for row in rows]
     options = {"max_steps": 4, "save_steps": 2, "learning_rate": 0.05, **options}
-    options |= {"per_device_train_batch_size": 2, "use_cpu": True, "disable_tqdm": True}
+    options |= {
+        "per_device_train_batch_size": 2,
+        "use_cpu": True,
+        "remove_unused_columns": False,
+        "label_names": ["labels"],
+        "disable_tqdm": True,
+    }
     arguments = transformers.TrainingArguments(folder, **options)
     return kind(model, arguments, train_dataset=data, eval_dataset=data)
 
@@ -266,8 +351,9 @@ def test_small_checkpoints_resume_exactly(tmp_path):
     with pytest.raises(ValueError, match=r"structops\.from_pretrained"):
         Causal.from_pretrained(checkpoint)
     models.append(structops.from_pretrained(Causal, checkpoint))
-    for model in models[1:]:
+    for model in (torch.compile(models[1], backend="eager"), models[2]):
         trainer(AdapterTrainer, model, tmp_path / "again", **best).train(str(checkpoint))
-    models.append(structops.from_pretrained(Causal, tmp_path / "run"))
+    structops.save_adapters(models[0], checkpoint)
+    models += [structops.from_pretrained(Causal, f) for f in (tmp_path / "run", checkpoint)]
     outputs = [run(model.eval(), example) for model in models]
     assert all(y.equal(outputs[0]) for y in outputs) and not outputs[0].allclose(run(base, example))

@@ -125,6 +125,7 @@ def test_a_released_adapter_file_loads_whole_and_gives_its_output(file, each_bac
     assert_agree(output(model, inputs), expected, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:structops loads .* along dim 1")
 @pytest.mark.parametrize("name", promises.unconverted())
 @pytest.mark.parametrize("file", sorted(CHECKPOINTS.glob("*-activations.pt")), ids=lambda f: f.stem)
 def test_a_released_checkpoint_of_converted_activations_gives_its_output(file, name, tmp_path):
