@@ -148,22 +148,30 @@ class ComputedWeight(Tensor):
             return notes[name]
         raise AttributeError(name)
 
-# %% ../../nbs/runtime/30_computed.ipynb #8d34277f
+# %% ../../nbs/runtime/30_computed.ipynb #dea61977
 def _values(matrix: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     with without_autocast(sources):
         return matrix(*sources).contiguous()
 
 
+@torch.no_grad()
+def _detached(matrix: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    return _values(matrix, *sources)
+
+
+def _unfilled(matrix: Any, store: Store, shape: Any, *sources: Tensor) -> Tensor:
+    like = torch.empty(shape, dtype=sources[0].dtype, device="meta")
+    whole = Matrix(partial(_detached, matrix, *sources), store, sources)
+    weight: Tensor = ComputedWeight(whole, None, like, sources[0].device)
+    return weight
+
+
 class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Any, store: Store, shape: Any, *sources: Tensor) -> Tensor:
-        ctx.matrix, like = matrix, sources[0].new_empty(shape, device="meta")
+        ctx.matrix = partial(_values, matrix)
         ctx.save_for_backward(*sources)
-        compute = torch.no_grad()(partial(matrix, *sources))
-        weight: Tensor = ComputedWeight(
-            Matrix(compute, store, sources), None, like, sources[0].device
-        )
-        return weight
+        return _unfilled(matrix, store, shape, *sources)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -199,4 +207,5 @@ def computed_weight(
         or any(type(source) not in (Tensor, nn.Parameter) for source in sources)
     ):
         return folded(partial(_values, matrix), *sources)
-    return _Deferred.apply(partial(_values, matrix), store, shape, *sources)  # type: ignore[no-any-return]
+    make: Any = _Deferred.apply if torch.is_grad_enabled() else _unfilled
+    return make(matrix, store, shape, *sources)  # type: ignore[no-any-return]

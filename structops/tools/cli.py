@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/tools/10_cli.ipynb #fee31d27
+# %% ../../nbs/tools/10_cli.ipynb #09db8170
 import argparse
 import json
 import os
@@ -75,7 +75,7 @@ def _bench(options: argparse.Namespace) -> int:
         load(family, device)
         cases = list(enumerate(cases_of(family, device)))
         if options.quick:
-            headlines = [(i, case) for i, case in cases if case.targets and case.rounds > 5]
+            headlines = [(i, case) for i, case in cases if case.targets and case.rounds >= 15]
             cases = headlines or cases[:1]
         for index, case in progress([(f"{c.table}: {c.label}", (i, c)) for i, c in cases]):
             result = {"family": family, **run_case(case, options.quick)}

@@ -48,7 +48,7 @@ def _factorisation(device: str, n: int) -> Contenders:
         "SVD": partial(torch.linalg.svd, matrix),
     }
 
-# %% ../../nbs/tools/28_model_cases.ipynb #14140db0
+# %% ../../nbs/tools/28_model_cases.ipynb #d3173fd3
 TARGETS = ["c_attn", "c_fc"]
 
 
@@ -129,9 +129,9 @@ def _cases(device: str, rows: int) -> list[Case]:
         cases.append(case("Butterfly.from_dense", f"n = {n}", make, aims, rounds=2))
     if find_spec("transformers") and find_spec("peft"):
         table, make = "DistilGPT-2, a training step", partial(_fine_tuning, device)
-        cases.append(case(table, "2 × 128 tokens", make, {"LoRA": 1 / 1.05}, rounds=9))
+        cases.append(case(table, "2 × 128 tokens", make, {"LoRA": 1 / 1.05}, rounds=14))
         table, make = "T5-small, forward", partial(_t5, device)
-        cases.append(case(table, "16 tokens in, 1 out", make, {}, rounds=9))
+        cases.append(case(table, "16 tokens in, 1 out", make, {}, rounds=14))
         table, make = "T5-small, reading a weight", partial(_reading, device)
         cases.append(case(table, "2048 → 512", make, {}, rounds=9))
     return cases

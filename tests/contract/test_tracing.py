@@ -58,7 +58,7 @@ def test_every_function_of_tensors_is_traceable():
     functions = filter(inspect.isfunction, (getattr(structops, n) for n in structops.__all__))
     for function in functions:
         first = next(iter(inspect.signature(function).parameters))
-        assert function.__name__ in FUNCTIONS or first in ("model", "module", "name")
+        assert function.__name__ in FUNCTIONS or first in ("model", "model_class", "module", "name")
 
 
 # These rows call their operator through code that fx cannot trace. CALLS and the modules have them.
