@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 VISION := torchvision==0.28.0 timm # installed apart: tests/vision.py says why
-CXX_SOURCES := $(wildcard structops/csrc/*/* tests/*/csrc/*/* tests/cuda/emulator/*)
+CXX_SOURCES := $(wildcard structops/csrc/*/*.* structops/csrc/common/*/* tests/*/csrc/*/* tests/cuda/emulator/*)
 
 # Test processes share the cores, so their idle threads must sleep rather than spin.
 SHARING := OMP_WAIT_POLICY=passive

@@ -27,7 +27,7 @@ import structops
 class BuildError(RuntimeError):
     """A family's kernels cannot be built or loaded. The message gives the cause and the fix."""
 
-# %% ../../nbs/runtime/02_toolchain.ipynb #3e727d4b
+# %% ../../nbs/runtime/02_toolchain.ipynb #39a3c290
 WIDTHS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"], "portable": []}
 
 
@@ -61,8 +61,9 @@ class Target:
     device: ClassVar[str] = "cpu"
 
     def files(self) -> list[Path]:
-        """Its sources and headers."""
-        paths = [path for name in (self.family, "common") for path in (self.root / name).glob("*")]
+        """Its sources and headers: the family's own, and those that families share."""
+        patterns = f"{self.family}/*", "common/*", "common/*/*"
+        paths = [path for pattern in patterns for path in self.root.glob(pattern)]
         return sorted(filter(self._uses, paths))
 
     def _uses(self, path: Path) -> bool:

@@ -24,10 +24,11 @@ TRIALS = {
     "spectral": ("inv_sqrtm", 9),
 }
 OWN_TRIALS = {"butterfly/hadamard_cuda.cu": ("hadamard_transform", 9, 4096)}
-USERS = {"common/exchange.cuh": "butterfly", "common/team.cuh": "spectral"}
+EXCHANGE, LAUNCH = "common/cuda/thread_exchange.cuh", "common/cuda/launch.cuh"
+USERS = {EXCHANGE: "butterfly"}
 BARRIERS = [
-    pytest.param(file, occurrence, marks=[pytest.mark.full] * (file != "common/exchange.cuh"))
-    for file in sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("*/*.cu*"))
+    pytest.param(file, occurrence, marks=[pytest.mark.full] * (file != EXCHANGE))
+    for file in sorted(path.relative_to(ROOT).as_posix() for path in ROOT.rglob("*.cu*"))
     for occurrence in range((ROOT / file).read_text().count(BARRIER))
 ]
 
@@ -61,14 +62,16 @@ def test_each_barrier_is_missed(file, occurrence, tmp_path):
     for order in (False, True):
         with pytest.raises(RuntimeError, match="data race in shared memory"):
             trial(reversed=order)
-    if file == "common/team.cuh":  # unwatched, a column's unwritten place would be a wild address
-        return
+    if file == "spectral/matrix_per_thread_group.cuh":
+        return  # unwatched, a column's unwritten place would be a wild address
     # The numbers are wrong too.
     assert not all(trial(reversed=order, finds_races=False) for order in (False, True))
 
 
 def test_a_plain_sum_in_place_of_atomic_add_is_a_race(tmp_path):
-    root = planted(tmp_path, "common/sums.cuh", "atomicAdd(total, value);", "*total += value;")
+    root = planted(
+        tmp_path, "common/cuda/reduce.cuh", "atomicAdd(total, value);", "*total += value;"
+    )
     for order in (False, True):
         with pytest.raises(RuntimeError, match="data race in global memory"):
             passes(root, reversed=order)
@@ -79,15 +82,15 @@ def test_a_plain_sum_in_place_of_atomic_add_is_a_race(tmp_path):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("common/launch.cuh", "config.stream =", "(void)", "not the current stream"),
-        ("common/launch.cuh", "= block.shared_bytes;", "= block.shared_bytes / 2;", "past the end"),
+        (LAUNCH, "config.stream =", "(void)", "not the current stream"),
+        (LAUNCH, "= block.shared_bytes;", "= block.shared_bytes / 2;", "past the end"),
+        (EXCHANGE, "return __shfl", f"if (threadIdx.x) {BARRIER} return __shfl", "diverge"),
         (
-            "common/exchange.cuh",
-            "return __shfl",
-            f"if (threadIdx.x) {BARRIER} return __shfl",
-            "diverge",
+            "common/binding/device.h",
+            "torch::stable::accelerator::DeviceGuard",
+            "int",
+            "no device guard",
         ),
-        ("common/device.h", "torch::stable::accelerator::DeviceGuard", "int", "no device guard"),
     ],
     ids=["stream", "shared memory", "divergence", "guard"],
 )

@@ -66,7 +66,7 @@ def check_installed(venv, scratch, *command):
     assert package.is_relative_to(venv) and library.parent == scratch / "cache"
     assert (package.parent / "py.typed").exists()
     sources = [
-        {path.name for path in (root / "csrc").glob("*/*")}
+        {path.relative_to(root) for path in (root / "csrc").rglob("*")}
         for root in (package.parent, ROOT / "structops")
     ]
     assert sources[0] == sources[1]

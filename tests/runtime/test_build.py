@@ -182,7 +182,7 @@ def test_a_changed_source_is_built_again_even_in_a_path_with_spaces(built, tmp_p
     cache = shutil.copytree(built, home / "cache")
     before = python("-c", USE, env=isolated(home), cwd=home)
     assert before.stderr == ""  # the key does not depend on where the sources are
-    header = package / "csrc/common/device.h"
+    header = package / "csrc/common/binding/device.h"
     header.write_text(header.read_text().replace("cannot allocate", "has been edited"))
     after = python("-c", USE, env=isolated(home), cwd=home)
     assert BUILDING in after.stderr and library_of(after).parent == cache

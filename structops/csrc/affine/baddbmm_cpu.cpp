@@ -6,7 +6,7 @@
 // vector of a longer one is moved back to end with it. So there are no masks. Only a matrix too
 // near the end of its memory for that, or with strided rows, goes through a buffer.
 #include "affine/kernels.h"
-#include "common/vec.h"
+#include "common/cpu/vec.h"
 
 namespace structops::affine {
 namespace {

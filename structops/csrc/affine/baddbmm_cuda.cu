@@ -1,7 +1,7 @@
 // Many small products on a GPU. A thread has one entry of a result, so stores are contiguous, and
 // the threads of a matrix share its factors through the cache.
 #include "affine/kernels.h"
-#include "common/flat.cuh"
+#include "common/cuda/elementwise.cuh"
 
 namespace structops::affine {
 namespace {
@@ -12,7 +12,7 @@ struct Entries {
   Baddbmm<T> job;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split column(thread, job.columns), row(column.quotient, job.rows);
+    const DivMod column(thread, job.columns), row(column.quotient, job.rows);
     const int64_t matrix = row.quotient, i = row.remainder, j = column.remainder;
     const T* const a = job.a.data + matrix * job.a.apart + i * job.a.down;
     const T* const b = job.b.data + matrix * job.b.apart + j * job.b.across;
@@ -32,7 +32,7 @@ struct Entries {
 
 template <class T>
 void Baddbmm<T>::run(Executor on) const {
-  launch_flat(on, Entries<T>{count * rows * columns, *this});
+  launch_elementwise(on, Entries<T>{count * rows * columns, *this});
 }
 
 template struct Baddbmm<float>;

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "affine/kernels.h"
-#include "common/lanewise.h"
-#include "common/scratch.h"
+#include "common/cpu/scratch.h"
+#include "common/cpu/vec_ops.h"
 
 namespace structops::affine {
 namespace {

@@ -2,8 +2,8 @@
 // For the gradient, a warp sums some of a grid's points in registers, and sends on one total for
 // each entry of theta.
 #include "affine/kernels.h"
-#include "common/flat.cuh"
-#include "common/sums.cuh"
+#include "common/cuda/elementwise.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace structops::affine {
 namespace {
@@ -18,7 +18,7 @@ struct Point {
 #pragma unroll
     for (int k = 0; k < D; ++k) {
       const Axis axis = k == 0 ? grids.x : k == 1 ? grids.y : grids.z;
-      const Split place(matrix, axis.size);
+      const DivMod place(matrix, axis.size);
       at[k] = T(2 * place.remainder + axis.offset) / T(axis.divisor);
       matrix = place.quotient;
     }
@@ -55,7 +55,7 @@ struct Reduce {
   Sums<T> totals;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split warp(thread / kWarp, warps);
+    const DivMod warp(thread / kWarp, warps);
     const int64_t first = warp.quotient * points, lane = thread % kWarp;
     T sums[kEntries] = {};
     for (int64_t p = warp.remainder * kWarp + lane; p < points; p += warps * kWarp) {
@@ -79,8 +79,8 @@ struct Reduce {
 template <class T>
 void Grids<T>::forward(const T* theta, T* grid, Executor on) const {
   const int64_t threads = count * x.size * y.size * z.size;
-  if (axes == 2) return launch_flat(on, Write<T, 2>{threads, *this, theta, grid});
-  launch_flat(on, Write<T, 3>{threads, *this, theta, grid});
+  if (axes == 2) return launch_elementwise(on, Write<T, 2>{threads, *this, theta, grid});
+  launch_elementwise(on, Write<T, 3>{threads, *this, theta, grid});
 }
 
 template <class T>
@@ -91,9 +91,10 @@ void Grids<T>::backward(const T* d_grid, double scale, T* d_theta, Executor on) 
   accumulate(on, d_theta, count, entries, entries, warps, [&](Sums<T> totals) {
     const T factor = scale;
     if (axes == 2) {
-      return launch_flat(on, Reduce<T, 2>{threads, *this, points, warps, d_grid, factor, totals});
+      return launch_elementwise(
+          on, Reduce<T, 2>{threads, *this, points, warps, d_grid, factor, totals});
     }
-    launch_flat(on, Reduce<T, 3>{threads, *this, points, warps, d_grid, factor, totals});
+    launch_elementwise(on, Reduce<T, 3>{threads, *this, points, warps, d_grid, factor, totals});
   });
 }
 

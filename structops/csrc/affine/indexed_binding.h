@@ -2,7 +2,7 @@
 #pragma once
 
 #include "affine/kernels.h"
-#include "common/binding.h"
+#include "common/binding/operator.h"
 
 namespace structops::affine {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "affine/kernels.h"
-#include "common/stored.h"
+#include "common/cpu/load_store.h"
 
 namespace structops::affine {
 namespace {
@@ -192,7 +192,7 @@ void Indexed<T>::backward(const T* d_scores, T* d_input, T* d_weight, T* d_bias,
     for (int64_t w = sorted.words_for(begin), stop = sorted.words_for(end); w < stop; ++w) {
       const int64_t first = sorted.starts[w], last = sorted.starts[w + 1];
       if (d_weight) {
-        combiner.template sum<Plain<T>>(
+        combiner.template sum<FullPrecision<T>>(
             first, last, rows * picks, [=](int64_t at) { return list[at].input; },
             [=](int64_t at) { return list[at].d_score; }, d_weight + w * width);
       }

@@ -1,8 +1,8 @@
 // The indexed linear layer on a GPU. Neighbouring threads always have neighbouring columns, so a
 // row of the table is read, or added to, in whole cache lines.
 #include "affine/kernels.h"
-#include "common/scatter.cuh"
-#include "common/view.cuh"
+#include "common/cuda/half_precision.cuh"
+#include "common/cuda/scatter_add.cuh"
 
 namespace structops::affine {
 namespace {
@@ -24,7 +24,7 @@ struct Score {
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
     const int64_t pick = thread / kWarp, lane = thread % kWarp, word = word_of(job, pick);
-    const T* const x = job.input + Split(pick, job.picks).quotient * job.width;
+    const T* const x = job.input + DivMod(pick, job.picks).quotient * job.width;
     T sum = 0;
     with_storage<T>(job.stored, [&](auto stored) {
       using S = decltype(stored);
@@ -48,7 +48,7 @@ struct InputGradient {
   T* d_input;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split at(thread, job.width);
+    const DivMod at(thread, job.width);
     const int64_t end = (at.quotient + 1) * job.picks;
     T total = 0;
     with_storage<T>(job.stored, [&](auto stored) {
@@ -76,10 +76,10 @@ struct TableGradient {
   Scattered<T> sums;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split at(thread, width);
+    const DivMod at(thread, width);
     T* const column = sums.copy_for(at.quotient) + at.remainder;
     for (int64_t pick = at.quotient; pick < job.rows * job.picks; pick += sums.walkers) {
-      const T x = input ? input[Split(pick, job.picks).quotient * width + at.remainder] : T(1);
+      const T x = input ? input[DivMod(pick, job.picks).quotient * width + at.remainder] : T(1);
       sums.add(column + word_of(job, pick) * width, d_scores[pick] * x);
     }
   }
@@ -89,19 +89,19 @@ struct TableGradient {
 
 template <class T>
 void Indexed<T>::forward(T* scores, Executor on) const {
-  launch_flat(on, Score<T>{rows * picks * kWarp, *this, scores});
+  launch_elementwise(on, Score<T>{rows * picks * kWarp, *this, scores});
 }
 
 template <class T>
 void Indexed<T>::backward(const T* d_scores, T* d_input, T* d_weight, T* d_bias,
                           Executor on) const {
-  if (d_input) launch_flat(on, InputGradient<T>{rows * width, *this, d_scores, d_input});
+  if (d_input) launch_elementwise(on, InputGradient<T>{rows * width, *this, d_scores, d_input});
   const auto scatter = [&](T* result, const T* x, int64_t columns) {
     const int64_t items = rows * picks;
     sum_scattered(
         on, result, words * columns, items, ceil_div(items, words), [&](Scattered<T> sums) {
-          launch_flat(on,
-                      TableGradient<T>{sums.walkers * columns, *this, d_scores, x, columns, sums});
+          launch_elementwise(
+              on, TableGradient<T>{sums.walkers * columns, *this, d_scores, x, columns, sums});
         });
   };
   if (d_weight) scatter(d_weight, input, width);

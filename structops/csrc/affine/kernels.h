@@ -4,8 +4,8 @@
 #pragma once
 
 #include "common/executor.h"
-#include "common/matrices.h"
-#include "common/rows.h"
+#include "common/strided_matrices.h"
+#include "common/strided_rows.h"
 
 namespace structops::affine {
 

@@ -9,7 +9,7 @@
 //
 // Rows come a few at a time. Their levels are recomputed into registers, and used on the way back.
 #include "butterfly/passes.cuh"
-#include "common/sums.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace structops::butterfly {
 namespace {
@@ -22,7 +22,7 @@ constexpr int kLines = sizeof(T) == 16 ? 1 : 4;
 constexpr int kFewestBits = 7;
 
 struct Data {
-  View input, grad, d_input;
+  StridedView input, grad, d_input;
   // If the levels were saved: those, in place of `input`, and any gradients that they have.
   LevelViews saved, level_grads;
   int64_t rows;
@@ -164,7 +164,7 @@ class Slot {
 };
 
 // Tied twiddles repeat from tile to tile above a pass's bits, and each repeat sends its own copy.
-STRUCTOPS_BOTH int64_t repeats(const Layout& layout, const Tiling& tiling) {
+STRUCTOPS_HOST_DEVICE int64_t repeats(const Layout& layout, const Tiling& tiling) {
   return layout.step_stride ? 1 : tiling.tiles() >> tiling.gap;
 }
 
@@ -236,9 +236,9 @@ void run_chain(const Chain& chain, const Data& all, void* d_twiddle, const Gpu& 
     for (int64_t p = 0; !kSaved && p < last; ++p) {
       forward_pass(chain, passes[p], rows, input(p), handover[p], gpu);
     }
-    View grad = all.grad.from_row(row);
+    StridedView grad = all.grad.from_row(row);
     for (int64_t p = last; p >= 0; --p) {
-      const View d_input = p == 0 ? all.d_input.from_row(row) : handover[buffers - 1];
+      const StridedView d_input = p == 0 ? all.d_input.from_row(row) : handover[buffers - 1];
       const Data data{
           input(p), grad, d_input, all.saved.from_row(row), all.level_grads.from_row(row), rows};
       run_pass<T, kSaved>(chain, passes[p], data, d_twiddle, gpu);
@@ -255,7 +255,8 @@ void multiply_backward(const Chain& chain, const Rows& input, const Rows& grad, 
     if (d_input.data) multiply_adjoint(chain, grad, d_input, gpu);
     return;
   }
-  const Data data{View::of(input), View::of(grad), View::of(d_input), {}, {}, grad.count};
+  const Data data{
+      StridedView::of(input), StridedView::of(grad), StridedView::of(d_input), {}, {}, grad.count};
   with_number(chain.dtype, [&](auto number) {
     run_chain<decltype(number), false>(chain, data, d_twiddle, gpu);
   });
@@ -264,8 +265,8 @@ void multiply_backward(const Chain& chain, const Rows& input, const Rows& grad, 
 void intermediates_backward(const Chain& chain, const Levels& saved, const Levels& grad,
                             bool every_level, void* d_twiddle, const Rows& d_input, Gpu gpu) {
   const Data data{{},
-                  View::of(grad[every_level ? chain.log_n : 0]),
-                  View::of(d_input),
+                  StridedView::of(grad[every_level ? chain.log_n : 0]),
+                  StridedView::of(d_input),
                   LevelViews::of(saved),
                   every_level ? LevelViews::of(grad) : LevelViews{},
                   saved.first.count};

@@ -3,4 +3,4 @@
 #include "butterfly/chain_binding.h"
 #include "butterfly/factor_binding.h"
 #include "butterfly/hadamard_binding.h"
-#include "butterfly/interleaved_binding.h"
+#include "butterfly/ks_multiply_binding.h"

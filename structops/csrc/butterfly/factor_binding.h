@@ -2,7 +2,7 @@
 #pragma once
 
 #include "butterfly/kernels.h"
-#include "common/binding.h"
+#include "common/binding/operator.h"
 
 namespace structops::butterfly {
 namespace {

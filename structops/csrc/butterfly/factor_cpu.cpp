@@ -5,8 +5,8 @@
 // time.
 #include "butterfly/kernels.h"
 #include "butterfly/mixer.h"
-#include "common/scratch.h"
-#include "common/tile.h"
+#include "butterfly/tile.h"
+#include "common/cpu/scratch.h"
 
 namespace structops::butterfly {
 namespace {

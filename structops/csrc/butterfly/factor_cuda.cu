@@ -4,8 +4,8 @@
 // registers, and goes down its block's share of the rows, four at a time. Short rows lie side by
 // side in a block.
 #include "butterfly/kernels.h"
-#include "common/sums.cuh"
-#include "common/view.cuh"
+#include "butterfly/strided_view.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace structops::butterfly {
 namespace {
@@ -16,7 +16,7 @@ template <class T>
 struct Job {
   // `result` is the factor, or its adjoint, times `operand`. With `sums`, the operand is a gradient
   // and `input` what the factor was applied to.
-  View abcd, operand, result, input;
+  StridedView abcd, operand, result, input;
   Sums<T> sums;
   int64_t rows, strips, groups, shares;
   int width_bits;
@@ -86,12 +86,20 @@ void run(const Rows& abcd, bool adjoint, const Rows& operand, const Rows& result
   const Block block{kThreads, kSums ? Partners<T, 4>::shared_bytes(kThreads) : 0};
   const auto kernel = one_factor<T, kSums>;
   const int64_t shares = shares_for(groups, resident_blocks(gpu, kernel, block) / strips);
-  View diagonals = View::of(abcd);
+  StridedView diagonals = StridedView::of(abcd);
   diagonals.row_stride = diagonals.plane_stride;  // so that the four are one column
   const auto contribute = [&](const Sums<T>& sums) {
-    const Job<T> job{diagonals, View::of(operand), View::of(result), View::of(input),
-                     sums,      operand.count,     strips,           groups,
-                     shares,    width_bits,        adjoint};
+    const Job<T> job{diagonals,
+                     StridedView::of(operand),
+                     StridedView::of(result),
+                     StridedView::of(input),
+                     sums,
+                     operand.count,
+                     strips,
+                     groups,
+                     shares,
+                     width_bits,
+                     adjoint};
     launch(gpu, kernel, shares * strips, block, job);
   };
   if (!kSums) return contribute({});

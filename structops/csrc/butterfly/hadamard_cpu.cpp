@@ -4,9 +4,9 @@
 // vectors in registers and serves three bits of the index. The first also serves the bits that
 // count lanes, by shuffles. Long rows are finished piece by piece, each while it is in cache.
 #include "butterfly/kernels.h"
-#include "common/lanewise.h"
-#include "common/scratch.h"
-#include "common/tile.h"
+#include "butterfly/tile.h"
+#include "common/cpu/scratch.h"
+#include "common/cpu/vec_ops.h"
 
 namespace structops::butterfly {
 namespace {

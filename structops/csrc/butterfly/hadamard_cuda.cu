@@ -4,9 +4,9 @@
 // run of four neighbours, five its lane, three its runs and three its warp. One trip through shared
 // memory swaps the last two groups. For longer rows, later passes put those six bits higher up.
 #include "butterfly/kernels.h"
-#include "common/exchange.cuh"
-#include "common/launch.cuh"
-#include "common/view.cuh"
+#include "common/cuda/half_precision.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/thread_exchange.cuh"
 
 namespace structops::butterfly {
 namespace {

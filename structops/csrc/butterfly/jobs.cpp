@@ -1,6 +1,6 @@
 #include "butterfly/jobs.h"
 
-#include "common/scratch.h"
+#include "common/cpu/scratch.h"
 
 namespace structops::butterfly {
 namespace {

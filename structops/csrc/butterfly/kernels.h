@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "common/executor.h"
-#include "common/rows.h"
+#include "common/strided_rows.h"
 
 namespace structops::butterfly {
 

@@ -7,7 +7,7 @@
 // added to another.
 #pragma once
 
-#include "common/records.h"
+#include "common/cpu/deinterleave.h"
 
 namespace structops::butterfly {
 

@@ -20,7 +20,7 @@ template <class T>
 constexpr int kLines = sizeof(T) == 16 ? 1 : 32 / sizeof(T);
 
 struct Job {
-  View input, output;
+  StridedView input, output;
   LevelViews levels;
   const void* twiddle;
   Layout layout;
@@ -43,13 +43,13 @@ class Holding {
     set_window(window_from(job.start.bit - job.tiling.gap));
   }
 
-  STRUCTOPS_DEVICE void read(const View& view) {
+  STRUCTOPS_DEVICE void read(const StridedView& view) {
     for_each_slot(view, 0, [&](auto s, int e, int64_t offset, int64_t stride, int lines) {
       load_as<decltype(s)>(x_[e], view.data, offset, stride, lines);
     });
   }
 
-  STRUCTOPS_DEVICE void write(const View& view, int64_t shift) const {
+  STRUCTOPS_DEVICE void write(const StridedView& view, int64_t shift) const {
     for_each_slot(view, shift, [&](auto s, int e, int64_t offset, int64_t stride, int lines) {
       store_as<decltype(s)>(x_[e], view.data, offset, stride, lines);
     });
@@ -113,7 +113,7 @@ class Holding {
   // Calls body(stored type, e, offset of its first line, stride, lines in the view). Bounds would
   // cost more than the accesses, so a full tile has a version without them.
   template <class Body>
-  STRUCTOPS_DEVICE void for_each_slot(const View& view, int64_t shift, Body body) const {
+  STRUCTOPS_DEVICE void for_each_slot(const StridedView& view, int64_t shift, Body body) const {
     const Tiling& tiling = job_.tiling;
     const auto column = [&](int e) {
       return tiling.column(index_ + picked(units_, e), stack_, group_, kLines<T>, job_.rows);
@@ -224,8 +224,9 @@ int most_bits(const Gpu& gpu) {
   return std::min(kMostBits, ceil_log2(slots + 1) - 1);
 }
 
-void run_pass(const Chain& chain, const Pass& pass, bool adjoint, int64_t rows, const View& input,
-              const View& output, const LevelViews& levels, const Gpu& gpu) {
+void run_pass(const Chain& chain, const Pass& pass, bool adjoint, int64_t rows,
+              const StridedView& input, const StridedView& output, const LevelViews& levels,
+              const Gpu& gpu) {
   const Tiling tiling = pass.tiling(chain.log_n, kFewestBits, most_bits(gpu));
   const Walk start = adjoint ? Walk{pass.last.bit, -pass.last.direction} : pass.start;
   const int64_t first_step = adjoint ? pass.first + pass.count - 1 : pass.first;
@@ -242,7 +243,7 @@ void run_pass(const Chain& chain, const Pass& pass, bool adjoint, int64_t rows, 
 }
 
 // Writes `output`, or every level.
-void run_chain(const Chain& chain, bool adjoint, const Rows& input, const View& output,
+void run_chain(const Chain& chain, bool adjoint, const Rows& input, const StridedView& output,
                const LevelViews& levels, const Gpu& gpu) {
   auto passes = plan_passes(chain, most_bits(gpu), std::numeric_limits<int64_t>::max());
   if (adjoint) std::reverse(passes.begin(), passes.end());
@@ -250,9 +251,10 @@ void run_chain(const Chain& chain, bool adjoint, const Rows& input, const View& 
       output.data && output.length >> chain.log_n == 1 && output.dtype == chain.dtype;
   const Handover handover(chain, input.count, input.dtype, passes.size() > 1 && !in_place, gpu);
   handover.for_each_chunk([&](int64_t row, int64_t rows) {
-    View from = View::of(input).from_row(row);
+    StridedView from = StridedView::of(input).from_row(row);
     for (const Pass& pass : passes) {
-      const View to = in_place || &pass == &passes.back() ? output.from_row(row) : handover[0];
+      const StridedView to =
+          in_place || &pass == &passes.back() ? output.from_row(row) : handover[0];
       run_pass(chain, pass, adjoint, rows, from, to, levels.from_row(row), gpu);
       from = to;
     }
@@ -261,17 +263,17 @@ void run_chain(const Chain& chain, bool adjoint, const Rows& input, const View& 
 
 }  // namespace
 
-void forward_pass(const Chain& chain, const Pass& pass, int64_t rows, const View& input,
-                  const View& output, const Gpu& gpu) {
+void forward_pass(const Chain& chain, const Pass& pass, int64_t rows, const StridedView& input,
+                  const StridedView& output, const Gpu& gpu) {
   run_pass(chain, pass, false, rows, input, output, {}, gpu);
 }
 
 void multiply(const Chain& chain, const Rows& input, const Rows& output, Gpu gpu) {
-  run_chain(chain, false, input, View::of(output), {}, gpu);
+  run_chain(chain, false, input, StridedView::of(output), {}, gpu);
 }
 
 void multiply_adjoint(const Chain& chain, const Rows& input, const Rows& output, const Gpu& gpu) {
-  run_chain(chain, true, input, View::of(output), {}, gpu);
+  run_chain(chain, true, input, StridedView::of(output), {}, gpu);
 }
 
 void intermediates(const Chain& chain, const Rows& input, const Levels& output, Gpu gpu) {

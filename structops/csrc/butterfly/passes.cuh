@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "butterfly/kernels.h"
-#include "common/exchange.cuh"
-#include "common/launch.cuh"
-#include "common/view.cuh"
+#include "butterfly/strided_view.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/thread_exchange.cuh"
 
 namespace structops::butterfly {
 
@@ -24,7 +24,7 @@ struct alignas(16) Matrix {
 struct Walk {
   int bit, direction;
 
-  STRUCTOPS_BOTH void advance(int log_n) {
+  STRUCTOPS_HOST_DEVICE void advance(int log_n) {
     const int next = bit + direction;
     if (next < 0 || next == log_n) {
       direction = -direction;
@@ -39,17 +39,19 @@ struct Walk {
 struct Tiling {
   int log_n, bits, columns, gap;
 
-  STRUCTOPS_BOTH int64_t spread(int slot) const {
+  STRUCTOPS_HOST_DEVICE int64_t spread(int slot) const {
     return (slot & ((1 << columns) - 1)) | int64_t{slot >> columns} << (columns + gap);
   }
 
-  STRUCTOPS_BOTH int64_t origin(int64_t tile) const {
+  STRUCTOPS_HOST_DEVICE int64_t origin(int64_t tile) const {
     return (tile & ((int64_t{1} << gap) - 1)) << columns | tile >> gap << (gap + bits);
   }
 
-  STRUCTOPS_BOTH int64_t tiles() const { return int64_t{1} << (log_n > bits ? log_n - bits : 0); }
+  STRUCTOPS_HOST_DEVICE int64_t tiles() const {
+    return int64_t{1} << (log_n > bits ? log_n - bits : 0);
+  }
 
-  STRUCTOPS_BOTH int packing() const { return bits > log_n ? bits - log_n : 0; }
+  STRUCTOPS_HOST_DEVICE int packing() const { return bits > log_n ? bits - log_n : 0; }
 
   // What `index`, an origin plus a spread slot, stands for in a group of `lines` lines.
   STRUCTOPS_DEVICE Column column(int64_t index, int64_t stack, int64_t group, int lines,
@@ -59,12 +61,13 @@ struct Tiling {
   }
 
   // The bytes between two slots whose indices differ by `index`.
-  STRUCTOPS_DEVICE int64_t distance(const View& view, int64_t index) const {
+  STRUCTOPS_DEVICE int64_t distance(const StridedView& view, int64_t index) const {
     return view.offset(0, index >> log_n, index & ((int64_t{1} << log_n) - 1));
   }
 
   // Whether every slot of every line of a group is in `view`.
-  STRUCTOPS_DEVICE bool fills(const View& view, int64_t group, int lines, int64_t rows) const {
+  STRUCTOPS_DEVICE bool fills(const StridedView& view, int64_t group, int lines,
+                              int64_t rows) const {
     return view.length >> log_n && ((group + 1) * lines << packing()) <= rows;
   }
 
@@ -86,12 +89,12 @@ struct Layout {
   }
 
   // The first matrix of a stack's step.
-  STRUCTOPS_BOTH int64_t start(int64_t step, int bit) const {
+  STRUCTOPS_HOST_DEVICE int64_t start(int64_t step, int bit) const {
     return step_stride ? step * step_stride : (int64_t{1} << bit) - 1;
   }
 
   // The matrix, among its step's, that serves `index`. Each bit of `index` gives at most one of it.
-  STRUCTOPS_BOTH uint32_t pair(uint32_t index, int bit) const {
+  STRUCTOPS_HOST_DEVICE uint32_t pair(uint32_t index, int bit) const {
     const uint32_t below = (1u << bit) - 1;
     return (index >> 1 & pair_mask & ~below) | (index & below);
   }
@@ -152,7 +155,7 @@ class Handover {
     first_ = {memory_->data, chain.dtype, n, step, row_bytes, n * step};
   }
 
-  View operator[](int64_t buffer) const { return first_.from_row(buffer * chunk_); }
+  StridedView operator[](int64_t buffer) const { return first_.from_row(buffer * chunk_); }
 
   // Calls body(first row, rows).
   template <class Body>
@@ -163,22 +166,24 @@ class Handover {
  private:
   int64_t rows_, chunk_;
   std::unique_ptr<Gpu::Memory> memory_;
-  View first_{};
+  StridedView first_{};
 };
 
 // The levels of a chain, or none if `first.data` is null.
 struct LevelViews {
-  View first;
+  StridedView first;
   int64_t stride;
 
-  static LevelViews of(const Levels& levels) { return {View::of(levels.first), levels.stride}; }
+  static LevelViews of(const Levels& levels) {
+    return {StridedView::of(levels.first), levels.stride};
+  }
 
   LevelViews from_row(int64_t row) const { return {first.from_row(row), stride}; }
 };
 
 // Takes `rows` rows through a pass of at most nine bits, as the backward's are.
-void forward_pass(const Chain& chain, const Pass& pass, int64_t rows, const View& input,
-                  const View& output, const Gpu& gpu);
+void forward_pass(const Chain& chain, const Pass& pass, int64_t rows, const StridedView& input,
+                  const StridedView& output, const Gpu& gpu);
 
 // Multiplies by the conjugate transpose of the whole chain.
 void multiply_adjoint(const Chain& chain, const Rows& input, const Rows& output, const Gpu& gpu);

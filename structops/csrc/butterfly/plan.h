@@ -6,7 +6,7 @@
 
 #include "butterfly/kernels.h"
 #include "butterfly/sweep.h"
-#include "common/tile.h"
+#include "butterfly/tile.h"
 
 namespace structops::butterfly {
 

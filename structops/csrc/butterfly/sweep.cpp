@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "butterfly/mixer.h"
-#include "common/tile.h"
+#include "butterfly/tile.h"
 
 namespace structops::butterfly {
 namespace {

@@ -5,7 +5,7 @@
 // 2^bits groups of `run` adjacent vectors, each for every line of the tile.
 #pragma once
 
-#include "common/rows.h"
+#include "common/strided_rows.h"
 
 namespace structops::butterfly {
 

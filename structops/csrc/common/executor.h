@@ -1,8 +1,8 @@
 // What runs a kernel. A family declares its kernels once, and a library holds one device's.
 #pragma once
 
-#include "common/gpu.h"
-#include "common/threads.h"
+#include "common/cpu/threads.h"
+#include "common/cuda/context.h"
 
 namespace structops {
 

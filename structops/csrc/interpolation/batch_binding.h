@@ -1,7 +1,7 @@
 // Batch dimensions that broadcast, for kernels that copy no shared operand. For binding.cpp alone.
 #pragma once
 
-#include "common/binding.h"
+#include "common/binding/operator.h"
 #include "interpolation/kernels.h"
 
 namespace structops::interpolation {

@@ -1,5 +1,5 @@
 // The interpolation kernels as operators in torch.ops.structops_cpu or structops_cuda.
-#include "common/binding.h"
+#include "common/binding/operator.h"
 
 #include "interpolation/batch_binding.h"
 #include "interpolation/kernels.h"

@@ -2,8 +2,8 @@
 // every array, so they are the lanes.
 #include <stdexcept>
 
-#include "common/scratch.h"
-#include "common/tile.h"
+#include "common/cpu/scratch.h"
+#include "common/cpu/vec.h"
 #include "interpolation/keys.h"
 
 namespace structops::interpolation {
@@ -106,7 +106,7 @@ void Cubic<T>::statistics(const Points<T>& job, const T* targets, double* result
       add_point<D>(axes, {axes, job.points + i * D}, targets[i], sums_of(worker));
     });
     for (int worker = 1; worker < threads.count; ++worker) {
-      add_scalars(Numbers::of(Dtype::kFloat64), result, sums_of(worker), length);
+      add_arrays(result, sums_of(worker), length);
     }
   });
 }

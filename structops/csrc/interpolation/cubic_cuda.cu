@@ -1,6 +1,6 @@
 // Cubic weights and their statistics. A thread writes one line of four taps, or adds to one offset
 // of the band, so neighbouring threads touch neighbouring memory.
-#include "common/scatter.cuh"
+#include "common/cuda/scatter_add.cuh"
 
 #include "interpolation/keys.h"
 
@@ -109,14 +109,15 @@ template <class T>
 void Cubic<T>::weights(const Points<T>& job, int64_t* indices, T* values, Gpu gpu) {
   with_axes<kMostAxes>(job.axes, [&](auto d) {
     constexpr int D = decltype(d)::value;
-    launch_flat(gpu, Weights<T, D>{job.count * kPower<4, D - 1>, job, indices, values});
+    launch_elementwise(gpu, Weights<T, D>{job.count * kPower<4, D - 1>, job, indices, values});
   });
 }
 
 template <class T>
 void Cubic<T>::gradient(const Points<T>& job, const T* d_values, T* d_points, Gpu gpu) {
   with_axes<kMostAxes>(job.axes, [&](auto d) {
-    launch_flat(gpu, PointGradient<T, decltype(d)::value>{job.count, job, d_values, d_points});
+    launch_elementwise(gpu,
+                       PointGradient<T, decltype(d)::value>{job.count, job, d_values, d_points});
   });
 }
 
@@ -126,7 +127,7 @@ void Cubic<T>::statistics(const Points<T>& job, const T* targets, double* result
     using Job = Statistics<T, decltype(d)::value>;
     const int64_t size = grid_size(job), terms = (job.count << 2 * job.axes) / size;
     sum_scattered(gpu, result, size * Job::kColumns, job.count, terms, [&](Scattered<double> sums) {
-      launch_flat(gpu, Job{sums.walkers * Job::kColumns, job, targets, sums});
+      launch_elementwise(gpu, Job{sums.walkers * Job::kColumns, job, targets, sums});
     });
   });
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/executor.h"
-#include "common/marks.h"
+#include "common/host_device.h"
 
 namespace structops::interpolation {
 
@@ -19,7 +19,7 @@ struct Stack {
   int dims;        // inside that one, innermost first
   int64_t sizes[kMostBatchDims - 1], strides[kMostBatchDims - 1];
 
-  STRUCTOPS_TEAM const T* operator[](int64_t matrix) const {
+  STRUCTOPS_DEVICE const T* operator[](int64_t matrix) const {
     if (dims == 0) return data + matrix * stride;
     const T* start = data;
     STRUCTOPS_UNROLL

@@ -2,11 +2,11 @@
 // axis costs the weights no digits.
 #pragma once
 
-#include "common/grid.h"
+#include "common/scalar_math.h"
 #include "interpolation/kernels.h"
 
 #ifndef STRUCTOPS_CUDA
-#include "common/vec.h"
+#include "common/cpu/vec.h"
 #endif
 
 namespace structops::interpolation {
@@ -22,10 +22,10 @@ template <class R>
 struct Four {
   R x[4];
 
-  STRUCTOPS_TEAM R operator[](int k) const { return x[k]; }
-  STRUCTOPS_TEAM R& operator[](int k) { return x[k]; }
-  STRUCTOPS_TEAM Four operator*(R b) const { return {x[0] * b, x[1] * b, x[2] * b, x[3] * b}; }
-  STRUCTOPS_TEAM Four operator+(Four b) const {
+  STRUCTOPS_DEVICE R operator[](int k) const { return x[k]; }
+  STRUCTOPS_DEVICE R& operator[](int k) { return x[k]; }
+  STRUCTOPS_DEVICE Four operator*(R b) const { return {x[0] * b, x[1] * b, x[2] * b, x[3] * b}; }
+  STRUCTOPS_DEVICE Four operator+(Four b) const {
     return {x[0] + b[0], x[1] + b[1], x[2] + b[2], x[3] + b[3]};
   }
 };
@@ -47,7 +47,7 @@ struct Axis {
 
   // Of the value, or of its derivative. The point must be within the axis.
   template <class R, bool Derivative = false>
-  STRUCTOPS_TEAM Taps<R> taps(double x) const {
+  STRUCTOPS_DEVICE Taps<R> taps(double x) const {
     const double position = (x - low) * inverse;
     const int64_t floor = position, cell = floor < size - 2 ? floor : size - 2;
     const R u = position - cell, scale = inverse;
@@ -59,10 +59,10 @@ struct Axis {
     return {cell - 2, Four<R>{0, w[0] + w[3], w[1] - 3 * w[3], w[2] + 3 * w[3]}};
   }
 
-  STRUCTOPS_TEAM bool holds(double x) const { return low <= x && x <= high; }
+  STRUCTOPS_DEVICE bool holds(double x) const { return low <= x && x <= high; }
 
   // By the tolerance of `uneven` in structops.interpolation.cubic.
-  STRUCTOPS_TEAM bool is_even_at(int64_t i, double node, double eps) const {
+  STRUCTOPS_DEVICE bool is_even_at(int64_t i, double node, double eps) const {
     const double spacing = (high - low) / (size - 1), reach = larger(-low, high);
     const double own = float(node) == node ? larger<double>(eps, kEpsilon<float>) : eps;
     const double rounding = 4 * own * reach, most = larger(0.01, 8 * eps) * spacing;
@@ -77,7 +77,7 @@ struct Axes {
   Axis axis[D];
 
   template <class T>
-  STRUCTOPS_TEAM explicit Axes(const Points<T>& job) {
+  STRUCTOPS_DEVICE explicit Axes(const Points<T>& job) {
     const T* nodes = job.nodes;
     STRUCTOPS_UNROLL
     for (int a = 0; a < D; nodes += job.sizes[a++]) {
@@ -88,7 +88,7 @@ struct Axes {
 
   // Whether nodes first, first + step, ... of each axis are where they should be.
   template <class T>
-  STRUCTOPS_TEAM bool are_even(const Points<T>& job, int64_t first, int64_t step) const {
+  STRUCTOPS_DEVICE bool are_even(const Points<T>& job, int64_t first, int64_t step) const {
     const T* nodes = job.nodes;
     bool even = true;
     STRUCTOPS_UNROLL
@@ -101,7 +101,7 @@ struct Axes {
   }
 
   template <class T>
-  STRUCTOPS_TEAM bool hold(const T* point) const {
+  STRUCTOPS_DEVICE bool hold(const T* point) const {
     bool all = true;
     STRUCTOPS_UNROLL
     for (int a = 0; a < D; ++a)
@@ -117,29 +117,29 @@ struct Stencil {
   Taps<R> taps[D];
 
   template <class T>
-  STRUCTOPS_TEAM Stencil(const Axes<D>& axes, const T* point) {
+  STRUCTOPS_DEVICE Stencil(const Axes<D>& axes, const T* point) {
     STRUCTOPS_UNROLL
     for (int a = 0; a < D; ++a) taps[a] = axes.axis[a].template taps<R>(point[a]);
   }
 
   // Which of axis a's four nodes a line is on.
-  STRUCTOPS_TEAM static int digit(int line, int a) { return line >> 2 * (D - 2 - a) & 3; }
+  STRUCTOPS_DEVICE static int digit(int line, int a) { return line >> 2 * (D - 2 - a) & 3; }
 
   // By choices, as an index that varies would move a GPU's registers to memory.
-  STRUCTOPS_TEAM R weight(int a, int k) const {
+  STRUCTOPS_DEVICE R weight(int a, int k) const {
     const Four<R> w = taps[a].weights;
     return k & 2 ? (k & 1 ? w[3] : w[2]) : (k & 1 ? w[1] : w[0]);
   }
 
   // What the axes before the last contribute to a line.
-  STRUCTOPS_TEAM R factor(int line) const {
+  STRUCTOPS_DEVICE R factor(int line) const {
     R product = 1;
     STRUCTOPS_UNROLL
     for (int a = 0; a + 1 < D; ++a) product *= weight(a, digit(line, a));
     return product;
   }
 
-  STRUCTOPS_TEAM int64_t first_index(const Axes<D>& axes, int line) const {
+  STRUCTOPS_DEVICE int64_t first_index(const Axes<D>& axes, int line) const {
     int64_t index = 0;
     STRUCTOPS_UNROLL
     for (int a = 0; a + 1 < D; ++a) {
@@ -148,12 +148,12 @@ struct Stencil {
     return index + taps[D - 1].start;
   }
 
-  STRUCTOPS_TEAM Four<R> values(int line) const { return taps[D - 1].weights * factor(line); }
+  STRUCTOPS_DEVICE Four<R> values(int line) const { return taps[D - 1].weights * factor(line); }
 };
 
 template <class T, int D>
-STRUCTOPS_TEAM void point_gradient(const Axes<D>& axes, const T* point, const T* d_values,
-                                   T* d_point) {
+STRUCTOPS_DEVICE void point_gradient(const Axes<D>& axes, const T* point, const T* d_values,
+                                     T* d_point) {
   const Stencil<T, D> plain(axes, point);
   STRUCTOPS_UNROLL
   for (int a = 0; a < D; ++a) {

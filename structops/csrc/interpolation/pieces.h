@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "common/lanewise.h"
-#include "common/rows.h"
+#include "common/cpu/vec_ops.h"
+#include "common/strided_rows.h"
 
 namespace structops::interpolation {
 

@@ -2,7 +2,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "common/scratch.h"
+#include "common/cpu/scratch.h"
 #include "interpolation/kernels.h"
 #include "interpolation/pieces.h"
 

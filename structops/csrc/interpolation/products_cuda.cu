@@ -1,6 +1,6 @@
 // Products with W. A thread has one entry of the dense result or operand, so neighbouring threads
 // read neighbouring columns, and a row's indices and values are broadcast to them.
-#include "common/scatter.cuh"
+#include "common/cuda/scatter_add.cuh"
 #include "interpolation/kernels.h"
 
 namespace structops::interpolation {
@@ -40,7 +40,7 @@ struct Gather {
   T* result;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split column(thread, w.columns), row(column.quotient, w.rows);
+    const DivMod column(thread, w.columns), row(column.quotient, w.rows);
     result[thread] = over_matrices(w, row.quotient, [&](int64_t matrix) {
       const T* grid = on_grid[matrix] + column.remainder;
       T sum = 0;
@@ -59,11 +59,11 @@ struct Scatter {
   Scattered<T> sums;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split column(thread, w.columns), walker(column.quotient, sums.walkers);
+    const DivMod column(thread, w.columns), walker(column.quotient, sums.walkers);
     const int64_t result = walker.quotient;
     T* grid = sums.copy_for(walker.remainder) + result * w.size * w.columns + column.remainder;
     for (int64_t item = walker.remainder; item < w.summed * w.rows; item += sums.walkers) {
-      const int64_t k = item < w.rows ? 0 : Split(item, w.rows).quotient;
+      const int64_t k = item < w.rows ? 0 : DivMod(item, w.rows).quotient;
       const int64_t matrix = result * w.summed + k, row = item - k * w.rows;
       const T entry = on_rows[matrix][row * w.columns + column.remainder];
       each_tap(w, matrix, row * w.taps, (row + 1) * w.taps,
@@ -81,7 +81,7 @@ struct Sample {
   T* result;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split tap(thread, w.rows * w.taps), row(tap.remainder, w.taps);
+    const DivMod tap(thread, w.rows * w.taps), row(tap.remainder, w.taps);
     result[thread] = over_matrices(w, tap.quotient, [&](int64_t matrix) {
       const T* dense = on_rows[matrix] + row.quotient * w.columns;
       T sum = 0;
@@ -99,21 +99,22 @@ struct Sample {
 
 template <class T, class Index>
 void Products<T, Index>::gather(const W& w, Stack<T> on_grid, T* result, Gpu gpu) {
-  launch_flat(gpu, Gather<T, Index>{w.batch * w.rows * w.columns, w, on_grid, result});
+  launch_elementwise(gpu, Gather<T, Index>{w.batch * w.rows * w.columns, w, on_grid, result});
 }
 
 template <class T, class Index>
 void Products<T, Index>::scatter(const W& w, Stack<T> on_rows, T* result, Gpu gpu) {
   const int64_t length = w.batch * w.size * w.columns, rows = w.summed * w.rows;
   sum_scattered(gpu, result, length, rows, rows * w.taps / w.size, [&](Scattered<T> sums) {
-    launch_flat(gpu, Scatter<T, Index>{w.batch * sums.walkers * w.columns, w, on_rows, sums});
+    launch_elementwise(gpu,
+                       Scatter<T, Index>{w.batch * sums.walkers * w.columns, w, on_rows, sums});
   });
 }
 
 template <class T, class Index>
 void Products<T, Index>::sample(const W& w, Stack<T> on_rows, Stack<T> on_grid, T* result,
                                 Gpu gpu) {
-  launch_flat(gpu, Sample<T, Index>{w.batch * w.rows * w.taps, w, on_rows, on_grid, result});
+  launch_elementwise(gpu, Sample<T, Index>{w.batch * w.rows * w.taps, w, on_rows, on_grid, result});
 }
 
 template struct Products<float, int32_t>;

@@ -1,5 +1,5 @@
 // The piecewise-linear kernels as operators in torch.ops.structops_cpu or structops_cuda.
-#include "common/binding.h"
+#include "common/binding/operator.h"
 
 #include "piecewise/kernels.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/executor.h"
-#include "common/rows.h"
+#include "common/strided_rows.h"
 
 namespace structops::piecewise {
 

@@ -5,7 +5,7 @@
 // Those of a channel are added in a fixed order, so a thread count always gives the same bits.
 #include <vector>
 
-#include "common/scratch.h"
+#include "common/cpu/scratch.h"
 #include "piecewise/kernels.h"
 #include "piecewise/staging.h"
 

@@ -9,8 +9,8 @@
 // the same data, each for a window of them.
 #include <numeric>
 
-#include "common/sums.cuh"
-#include "common/view.cuh"
+#include "common/cuda/half_precision.cuh"
+#include "common/cuda/reduce.cuh"
 #include "piecewise/kernels.h"
 #include "piecewise/pieces.h"
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "common/marks.h"
+#include "common/host_device.h"
 
 namespace structops::piecewise {
 
@@ -23,16 +23,16 @@ struct alignas(2 * sizeof(T)) Bin {
 template <class T>
 class Channel {
  public:
-  STRUCTOPS_BOTH Channel(const T* row, int pieces)
+  STRUCTOPS_HOST_DEVICE Channel(const T* row, int pieces)
       : slopes_(row + 1), half_(pieces / 2), spacing_(exp(static_cast<double>(row[0]))) {}
 
-  STRUCTOPS_BOTH T spacing() const { return static_cast<T>(spacing_); }
+  STRUCTOPS_HOST_DEVICE T spacing() const { return static_cast<T>(spacing_); }
 
-  STRUCTOPS_BOTH void write_lines(Line<T>* lines) const {
+  STRUCTOPS_HOST_DEVICE void write_lines(Line<T>* lines) const {
     outwards([&](int k, double intercept) { lines[k] = {slopes_[k], static_cast<T>(intercept)}; });
   }
 
-  STRUCTOPS_BOTH void write_gradient(const Bin<double>* bins, T* d_row) const {
+  STRUCTOPS_HOST_DEVICE void write_gradient(const Bin<double>* bins, T* d_row) const {
     double d_log_spacing = 0, left = 0, right = 0;
     outwards([&](int k, double intercept) { d_log_spacing += intercept * bins[k].mass; });
     d_row[0] = static_cast<T>(d_log_spacing);
@@ -48,7 +48,7 @@ class Channel {
   // Calls visit(piece, intercept) from the middle outwards. An intercept changes only where the
   // slope does, so a straight stretch through zero stays exact.
   template <class Visit>
-  STRUCTOPS_BOTH void outwards(Visit visit) const {
+  STRUCTOPS_HOST_DEVICE void outwards(Visit visit) const {
     double left = 0, right = 0;
     for (int knot = 0; knot < half_; ++knot) {
       const int k = half_ - 1 - knot, mirror = half_ + knot;

@@ -8,9 +8,9 @@
 
 #include <algorithm>
 
-#include "common/lanewise.h"
-#include "common/lookup.h"
+#include "common/cpu/vec_ops.h"
 #include "piecewise/pieces.h"
+#include "piecewise/table_lookup.h"
 
 namespace structops::piecewise {
 

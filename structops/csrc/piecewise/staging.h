@@ -1,8 +1,8 @@
 // Between a tensor and a run's loops, which want arrays of T that are at least a vector long.
 #pragma once
 
-#include "common/records.h"
-#include "common/stored.h"
+#include "common/cpu/deinterleave.h"
+#include "common/cpu/load_store.h"
 #include "piecewise/runs.h"
 
 namespace structops::piecewise {

@@ -1,6 +1,6 @@
 // The processor's peak rate of multiply-adds, for the roofline. There is no binding, so this is no
 // family. Twelve independent chains hide the instruction's latency, and touch no memory.
-#include "common/vec.h"
+#include "common/cpu/vec.h"
 
 // Does about `count` multiply-adds in float32, and returns a number that depends on them all.
 extern "C" __attribute__((visibility("default"))) float multiply_adds(int64_t count, float factor) {

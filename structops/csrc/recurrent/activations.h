@@ -5,9 +5,9 @@
 // apart from the 1 keeps tanh's digits near zero.
 #pragma once
 
-#include "common/grid.h"
+#include "common/scalar_math.h"
 #ifndef STRUCTOPS_CUDA
-#include "common/lanewise.h"
+#include "common/cpu/vec_ops.h"
 #endif
 
 namespace structops::recurrent {
@@ -15,12 +15,12 @@ namespace structops::recurrent {
 #ifdef STRUCTOPS_CUDA
 
 template <class T>
-STRUCTOPS_TEAM T sigmoid(T x) {
+STRUCTOPS_DEVICE T sigmoid(T x) {
   return 1 / (1 + std::exp(-x));
 }
 
 template <class T>
-STRUCTOPS_TEAM T hyperbolic_tangent(T x) {
+STRUCTOPS_DEVICE T hyperbolic_tangent(T x) {
   return std::tanh(x);
 }
 

@@ -8,7 +8,7 @@
 
 #include <cassert>
 
-#include "common/grid.h"
+#include "common/scalar_math.h"
 #include "recurrent/activations.h"
 #include "recurrent/kernels.h"
 
@@ -16,12 +16,12 @@ namespace structops::recurrent {
 
 // Where `offset` is in an array that may be absent.
 template <class T>
-STRUCTOPS_TEAM T* within(T* array, int64_t offset) {
+STRUCTOPS_DEVICE T* within(T* array, int64_t offset) {
   return array ? array + offset : nullptr;
 }
 
 template <class At, class T>
-STRUCTOPS_TEAM auto or_zero(At at, const T* row) {
+STRUCTOPS_DEVICE auto or_zero(At at, const T* row) {
   return row ? at.load(row) : at.zero();
 }
 
@@ -32,25 +32,25 @@ struct Place {
   int64_t t, b;
 
   // Row `row` of those that start at time `start`.
-  STRUCTOPS_TEAM static Place of(const Layer<T>& layer, int64_t start, int64_t row) {
+  STRUCTOPS_DEVICE static Place of(const Layer<T>& layer, int64_t start, int64_t row) {
     const int64_t later = row < layer.batch ? 0 : row / layer.batch;
     return {layer, start + later, row - later * layer.batch};
   }
 
-  STRUCTOPS_TEAM int64_t row() const { return t * layer.batch + b; }
-  STRUCTOPS_TEAM bool live() const { return !layer.mask || layer.mask[row()]; }
-  STRUCTOPS_TEAM const T* input() const {
+  STRUCTOPS_DEVICE int64_t row() const { return t * layer.batch + b; }
+  STRUCTOPS_DEVICE bool live() const { return !layer.mask || layer.mask[row()]; }
+  STRUCTOPS_DEVICE const T* input() const {
     return live() ? layer.input + row() * layer.inputs : nullptr;
   }
 
-  STRUCTOPS_TEAM const T* previous() const {
+  STRUCTOPS_DEVICE const T* previous() const {
     if (t == layer.first) return layer.h + b * layer.width;
     return layer.output + (row() - layer.ahead * layer.batch) * layer.width;
   }
 
   // The row that its skip reads: in `outputs` (T, B, H), or else in `initial` (B, H).
   template <class U>
-  STRUCTOPS_TEAM U* skipped(U* outputs, U* initial) const {
+  STRUCTOPS_DEVICE U* skipped(U* outputs, U* initial) const {
     if (layer.skip_connect) {
       const int64_t k = layer.skip_connect[row()];
       assert(k >= 0 && k <= layer.steps && "skip_connect must be between 0 and T");
@@ -68,14 +68,14 @@ struct PerGate {
   T* data;
   int64_t apart;
 
-  STRUCTOPS_TEAM T* operator[](int gate) const { return data + gate * apart; }
-  STRUCTOPS_TEAM PerGate operator+(int64_t offset) const { return {within(data, offset), apart}; }
+  STRUCTOPS_DEVICE T* operator[](int gate) const { return data + gate * apart; }
+  STRUCTOPS_DEVICE PerGate operator+(int64_t offset) const { return {within(data, offset), apart}; }
 };
 
 // to[g] = from * noise[g]. Without noise, one copy serves all gates. A masked row is zeros.
 template <class T, class Each>
-STRUCTOPS_TEAM void spread(const T* from, PerGate<const T> noise, int gates, PerGate<T> to,
-                           Each each) {
+STRUCTOPS_DEVICE void spread(const T* from, PerGate<const T> noise, int gates, PerGate<T> to,
+                             Each each) {
   each([=](auto at) {
     const auto value = or_zero(at, from);
     if (!noise.data) return at.store(to[0], value);
@@ -85,7 +85,7 @@ STRUCTOPS_TEAM void spread(const T* from, PerGate<const T> noise, int gates, Per
 
 // Its transpose: the sum of from[g] * noise[g].
 template <class T, class At>
-STRUCTOPS_TEAM auto folded(PerGate<const T> from, PerGate<const T> noise, int gates, At at) {
+STRUCTOPS_DEVICE auto folded(PerGate<const T> from, PerGate<const T> noise, int gates, At at) {
   auto sum = at.zero();
   for (int g = 0; g < gates; ++g) {
     sum += noise.data ? at.load(from[g]) * at.load(noise[g]) : at.load(from[g]);
@@ -95,8 +95,8 @@ STRUCTOPS_TEAM auto folded(PerGate<const T> from, PerGate<const T> noise, int ga
 
 // The noise's gradient gains from[g] * value.
 template <class T, class Each>
-STRUCTOPS_TEAM void add_products(PerGate<const T> from, const T* value, int gates, PerGate<T> to,
-                                 Each each) {
+STRUCTOPS_DEVICE void add_products(PerGate<const T> from, const T* value, int gates, PerGate<T> to,
+                                   Each each) {
   each([=](auto at) {
     for (int g = 0; g < gates; ++g) {
       at.store(to[g], at.load(to[g]) + at.load(from[g]) * or_zero(at, value));
@@ -113,7 +113,7 @@ struct Assign {
   bool adds;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t row, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t row, Each each) const {
     const T *const source = within(from, row * width), *const old =
                                                            adds ? to + row * width : nullptr;
     each([=, target = to + row * width](auto at) {
@@ -131,7 +131,7 @@ struct SpreadInput {
   T* to;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t row, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t row, Each each) const {
     const auto place = Place<T>::of(layer, start, row);
     const PerGate<const T> noise{layer.noise_in, layer.batch * width};
     spread(place.input(), noise + place.b * width, layer.gates,
@@ -140,7 +140,7 @@ struct SpreadInput {
 };
 
 template <class T, class Each>
-STRUCTOPS_TEAM void spread_hidden(Place<T> place, PerGate<T> to, Each each) {
+STRUCTOPS_DEVICE void spread_hidden(Place<T> place, PerGate<T> to, Each each) {
   const Layer<T>& layer = place.layer;
   const auto noise =
       PerGate<const T>{layer.noise_hidden, layer.batch * layer.depth} + place.b * layer.depth;
@@ -160,7 +160,7 @@ struct SpreadHidden {
   T* to;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t row, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t row, Each each) const {
     spread_hidden(Place<T>::of(layer, start, row),
                   PerGate<T>{to + row * layer.depth, rows * layer.depth}, each);
   }
@@ -176,7 +176,7 @@ struct Advance {
   T *c, *next;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t b, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t b, Each each) const {
     const Place<T> place{layer, t, b};
     const int64_t H = width;
     const bool live = place.live();
@@ -238,7 +238,7 @@ struct Collect {
   Carried<T> carried;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t b, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t b, Each each) const {
     const Place<T> place{layer, t, b};
     const bool live = place.live();
     const int gates = layer.gates;
@@ -270,7 +270,7 @@ struct Retreat {
   PerGate<T> of_input, of_hidden;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t b, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t b, Each each) const {
     const Layer<T>& layer = after.layer;
     const Place<T> place{layer, after.t - layer.ahead, b};
     if (place.t != layer.last) after(b, each);
@@ -318,7 +318,7 @@ struct FoldInput {
   T* to;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t row, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t row, Each each) const {
     const auto place = Place<T>::of(layer, start, row);
     const auto noise = PerGate<const T>{layer.noise_in, layer.batch * width} + place.b * width;
     const PerGate<const T> from{factor + row * width, rows * width};
@@ -338,7 +338,7 @@ struct FoldNoise {
   T* to;
 
   template <class Each>
-  STRUCTOPS_TEAM void operator()(int64_t b, Each each) const {
+  STRUCTOPS_DEVICE void operator()(int64_t b, Each each) const {
     for (int64_t s = 0; s < steps; ++s) {
       add_products(PerGate<const T>{factor + (s * rows + b) * width, steps * rows * width},
                    Place<T>{layer, start + s, b}.input(), layer.gates,

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "common/executor.h"
-#include "common/matrices.h"
+#include "common/strided_matrices.h"
 
 namespace structops::recurrent {
 

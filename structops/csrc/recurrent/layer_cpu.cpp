@@ -2,8 +2,8 @@
 //
 // Samples never meet, so each thread takes some through all the steps of a chunk, with w_hh packed
 // once, and waits for no other. A large step of few samples goes to torch's product instead.
-#include "common/panels.h"
-#include "common/scratch.h"
+#include "common/cpu/scratch.h"
+#include "recurrent/packed_gemm.h"
 #include "recurrent/passes.h"
 
 namespace structops::recurrent {

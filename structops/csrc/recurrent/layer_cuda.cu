@@ -1,6 +1,6 @@
 // A recurrent layer on a GPU. A thread has one column of one sample, so a warp's loads and stores
 // are contiguous. A step is two launches: torch's batched product, and one kernel for all the rest.
-#include "common/flat.cuh"
+#include "common/cuda/elementwise.cuh"
 #include "recurrent/passes.h"
 
 namespace structops::recurrent {
@@ -16,12 +16,12 @@ struct Column {
 };
 
 template <class T, class Job>
-struct Flat {
+struct Elementwise {
   int64_t threads;
   Job job;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split at(thread, job.width);
+    const DivMod at(thread, job.width);
     job(at.quotient, [column = Column<T>{at.remainder}](auto work) { work(column); });
   }
 };
@@ -35,7 +35,7 @@ class Machine {
 
   template <class Job>
   void run(const Job& job) const {
-    launch_flat(gpu_, Flat<T, Job>{job.rows * job.width, job});
+    launch_elementwise(gpu_, Elementwise<T, Job>{job.rows * job.width, job});
   }
 
   void multiply(const Product<T>& product) const { host_.multiply(product); }

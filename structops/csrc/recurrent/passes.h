@@ -13,7 +13,7 @@
 
 #include <algorithm>
 
-#include "common/rows.h"
+#include "common/strided_rows.h"
 #include "recurrent/jobs.h"
 
 namespace structops::recurrent {

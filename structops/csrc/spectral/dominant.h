@@ -5,8 +5,8 @@
 // while its neighbours finish, so its bits do not depend on the rest of the batch.
 #pragma once
 
-#include "common/team.h"
 #include "spectral/kernels.h"
+#include "spectral/matrix_team.h"
 
 namespace structops::spectral {
 
@@ -16,7 +16,7 @@ struct Squaring {
   static constexpr int kMostSquarings = std::numeric_limits<T>::digits - 3;
 
   static int64_t numbers(const Batch& job) {
-    return 3 * grid_numbers(job.n, job.n) + 3 * grid_numbers(1, job.n);
+    return 3 * local_numbers(job.n, job.n) + 3 * local_numbers(1, job.n);
   }
 
   template <class Team>
@@ -24,24 +24,24 @@ struct Squaring {
     using N = typename Team::Number;
     Team& team;
     int n;
-    Grid<N> m, a, square, v, u, w;
+    LocalMatrix<N> m, a, square, v, u, w;
 
-    STRUCTOPS_TEAM Work(Team& owner, const Dominant<T>& job)
+    STRUCTOPS_DEVICE Work(Team& owner, const Dominant<T>& job)
         : team(owner),
           n(job.n),
-          m(team.grid(n, n)),
-          a(team.grid(n, n)),
-          square(team.grid(n, n)),
-          v(team.grid(1, n)),
-          u(team.grid(1, n)),
-          w(team.grid(1, n)) {
+          m(team.local(n, n)),
+          a(team.local(n, n)),
+          square(team.local(n, n)),
+          v(team.local(1, n)),
+          u(team.local(1, n)),
+          w(team.local(1, n)) {
       team.load(m, job.matrix);
       team.load(v, job.vector);
     }
 
     // Of entry(j), for j below n.
     template <class F>
-    STRUCTOPS_TEAM N along(F entry) const {
+    STRUCTOPS_DEVICE N along(F entry) const {
       N sum{};
       for (int j = 0; j < n; ++j) sum += entry(j);
       return sum;
@@ -49,32 +49,32 @@ struct Squaring {
 
     // The sum of the magnitudes of entry(i, j).
     template <class F>
-    STRUCTOPS_TEAM N total(F entry) const {
+    STRUCTOPS_DEVICE N total(F entry) const {
       return team.sum(n,
                       [&](int i) { return along([&](int j) { return magnitude(entry(i, j)); }); });
     }
 
     template <class F>
-    STRUCTOPS_TEAM void set(Grid<N> to, F entry) const {
+    STRUCTOPS_DEVICE void set(LocalMatrix<N> to, F entry) const {
       team.each(n, n, [&](int i) { return [&, i](int j) { to(i, j) = entry(i, j); }; });
     }
 
-    STRUCTOPS_TEAM void times(Factor<N> matrix, Grid<N> x, Grid<N> y) const {
+    STRUCTOPS_DEVICE void times(MatrixView<N> matrix, LocalMatrix<N> x, LocalMatrix<N> y) const {
       team.template product<4, 1>(n, 1, n, matrix, x.transposed(),
                                   [=](int i, int, N sum) { y[i] = sum; });
     }
 
-    STRUCTOPS_TEAM void set_square() const {
+    STRUCTOPS_DEVICE void set_square() const {
       team.template product<2, 4>(n, n, n, a, a,
                                   [to = square](int i, int j, N sum) { to(i, j) = sum; });
     }
 
-    STRUCTOPS_TEAM N dot(Grid<N> x, Grid<N> y) const {
+    STRUCTOPS_DEVICE N dot(LocalMatrix<N> x, LocalMatrix<N> y) const {
       return team.sum(n, [=](int i) { return x[i] * y[i]; });
     }
 
     // v = x / |x|, unless x is zero.
-    STRUCTOPS_TEAM void point_along(Grid<N> x) const {
+    STRUCTOPS_DEVICE void point_along(LocalMatrix<N> x) const {
       const N scale =
           1 / larger(team.largest(n, [=](int i) { return binade(x[i]); }), N{} + kTiny<T>);
       const N length = root(team.sum(n, [=](int i) { return (x[i] * scale) * (x[i] * scale); }));
@@ -82,7 +82,7 @@ struct Squaring {
     }
 
     // Squares `a` until it has rank one. Returns 1 where it has not, and else 0.
-    STRUCTOPS_TEAM N raise() const {
+    STRUCTOPS_DEVICE N raise() const {
       const T allowed = root(kEpsilon<T>);
       N active = N{} + 1;
       for (int k = 0; k < kMostSquarings && team.any(1, [&](int) { return active > 0; }); ++k) {
@@ -100,7 +100,7 @@ struct Squaring {
     }
 
     // u = a v; or the largest column of `a`, if that product is next to nothing.
-    STRUCTOPS_TEAM void project_start() const {
+    STRUCTOPS_DEVICE void project_start() const {
       times(a, v, u);
       team.each(n, [&](int j) { w[j] = along([&](int i) { return magnitude(a(i, j)); }); });
       const N best = team.largest(n, [&](int j) { return w[j]; });
@@ -111,7 +111,7 @@ struct Squaring {
       });
     }
 
-    STRUCTOPS_TEAM void converge(T* result) const {
+    STRUCTOPS_DEVICE void converge(T* result) const {
       const N peak = team.largest(n, [&](int i) {
         N most{};
         for (int j = 0; j < n; ++j) most = larger(most, binade(m(i, j)));
@@ -142,7 +142,7 @@ struct Squaring {
 
     // With B = P M^T / value and a = (I + B) / 2, the inverse of I - B is half that of I - a. The
     // shift keeps an eigenvalue near -value from slowing the series, and from cancelling in it.
-    STRUCTOPS_TEAM void differentiate(const T* grad, T* result) const {
+    STRUCTOPS_DEVICE void differentiate(const T* grad, T* result) const {
       times(m, v, u);
       const N value = dot(v, u), inverse = value == 0 ? N{} : T(0.5) / value;
       set(a, [&](int i, int j) { return (m(j, i) - v[i] * u[j]) * inverse + T(i == j) / 2; });
@@ -164,7 +164,7 @@ struct Squaring {
   };
 
   template <class Team>
-  STRUCTOPS_TEAM static void run(Team& team, const Dominant<T>& job) {
+  STRUCTOPS_DEVICE static void run(Team& team, const Dominant<T>& job) {
     const Work<Team> work(team, job);
     job.grad ? work.differentiate(job.grad, job.result) : work.converge(job.result);
   }

@@ -32,12 +32,12 @@ void decompose(const Job<T>& job, Threads threads) {
   const double n = job.n,
                work = kSolves ? 20 * n * n * n + 500 : (kSquares ? 8 : 3) * n * n * (n + 8);
   if constexpr (kSolves) {
-    if (job.n == 3) return run_teams<Fixed<Work, 3>, Lanes<T>>(job, work, threads);
+    if (job.n == 3) return run_teams<Fixed<Work, 3>, SimdTeam<T>>(job, work, threads);
     if (job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>) {
-      return run_teams<LoneJacobi<T>, Lanes<T, T>>(job, 2 * work / kLanes<T>, threads);
+      return run_teams<LoneJacobi<T>, SimdTeam<T, T>>(job, 2 * work / kLanes<T>, threads);
     }
   }
-  run_teams<Work, Lanes<T>>(job, work, threads);
+  run_teams<Work, SimdTeam<T>>(job, work, threads);
 }
 
 STRUCTOPS_INSTANTIATE(decompose, Eigh);

@@ -13,41 +13,41 @@ struct Eigenbasis {
   using N = typename Team::Number;
   Team& team;
   int n;
-  Grid<N> values, diagonal, v, inner, half;
+  LocalMatrix<N> values, diagonal, v, inner, half;
 
   template <class T>
-  STRUCTOPS_TEAM Eigenbasis(Team& owner, const Decomposed<T>& job)
+  STRUCTOPS_DEVICE Eigenbasis(Team& owner, const Decomposed<T>& job)
       : team(owner),
         n(job.n),
-        values(team.grid(1, n)),
-        diagonal(team.grid(1, n)),
-        v(team.grid(n, n)),
-        inner(team.grid(n, n)),
-        half(team.grid(n, n)) {
+        values(team.local(1, n)),
+        diagonal(team.local(1, n)),
+        v(team.local(n, n)),
+        inner(team.local(n, n)),
+        half(team.local(n, n)) {
     team.load(values, job.values);
     team.load(v, job.vectors);
   }
 
-  STRUCTOPS_TEAM void set_half(Factor<N> a, Factor<N> b) const {
+  STRUCTOPS_DEVICE void set_half(MatrixView<N> a, MatrixView<N> b) const {
     team.template product<2, 4>(n, n, n, a, b,
                                 [half = half](int i, int j, N sum) { half(i, j) = sum; });
   }
 
-  STRUCTOPS_TEAM void set_inner(Factor<N> a, Factor<N> b) const {
+  STRUCTOPS_DEVICE void set_inner(MatrixView<N> a, MatrixView<N> b) const {
     team.template product<2, 4, true>(
         n, n, n, a, b, [inner = inner](int i, int j, N sum) { inner(i, j) = inner(j, i) = sum; });
   }
 
   // inner(i, j) = inner(j, i) = entry(i, j), for j >= i.
   template <class F>
-  STRUCTOPS_TEAM void set_inner(F entry) const {
+  STRUCTOPS_DEVICE void set_inner(F entry) const {
     team.each_above(
         n, 0, [&](int i) { return [&, i](int j) { inner(i, j) = inner(j, i) = entry(i, j); }; });
   }
 
   // Stores V X V^T, where X is `diagonal` or else `inner`.
   template <class T>
-  STRUCTOPS_TEAM void store(T* result, bool of_diagonal) const {
+  STRUCTOPS_DEVICE void store(T* result, bool of_diagonal) const {
     if (of_diagonal) {
       team.each(n, n, [&](int i) { return [&, i](int j) { half(i, j) = v(i, j) * diagonal[j]; }; });
     } else {
@@ -62,14 +62,14 @@ struct InEigenbasis {
   static constexpr bool kBounded = true;
 
   static int64_t numbers(const Batch& job) {
-    return 3 * grid_numbers(job.n, job.n) + 5 * grid_numbers(1, job.n);
+    return 3 * local_numbers(job.n, job.n) + 5 * local_numbers(1, job.n);
   }
 
   template <class Team, class T>
-  STRUCTOPS_TEAM static void run(Team& team, const EighGradient<T>& job) {
+  STRUCTOPS_DEVICE static void run(Team& team, const EighGradient<T>& job) {
     using N = typename Team::Number;
     const Eigenbasis<Team> basis(team, job);
-    const Grid<N> values = basis.values, g = basis.diagonal, x = basis.half;
+    const LocalMatrix<N> values = basis.values, g = basis.diagonal, x = basis.half;
     if (job.d_values) {
       team.load(g, job.d_values);
     } else {
@@ -100,7 +100,7 @@ struct InEigenbasis {
   }
 
   template <class Team, class T>
-  STRUCTOPS_TEAM static void run(Team& team, const Map<T>& job) {
+  STRUCTOPS_DEVICE static void run(Team& team, const Map<T>& job) {
     const Eigenbasis<Team> basis(team, job);
     const Mapped<T, typename Team::Number> mapped(team, basis.values, basis.v, basis.diagonal, job);
     if (job.grad) {

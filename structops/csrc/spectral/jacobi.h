@@ -6,8 +6,8 @@
 // independent, no index is looked up, and the upper triangle is updated in place, in 2x2 blocks.
 #pragma once
 
-#include "common/team.h"
 #include "spectral/kernels.h"
+#include "spectral/matrix_team.h"
 #include "spectral/symmetry.h"
 
 namespace structops::spectral {
@@ -18,7 +18,7 @@ template <class N>
 struct Turn {
   N sine, half;
 
-  STRUCTOPS_TEAM void swap_turned(N& x, N& y) const {
+  STRUCTOPS_DEVICE void swap_turned(N& x, N& y) const {
     const N sheared = x - half * y, second = y + sine * sheared;
     x = second, y = sheared - half * second;
   }
@@ -33,20 +33,20 @@ struct Jacobi {
   static constexpr T kScale = sizeof(T) == 4 ? 0x1p50 : 0x1p498;
 
   static int64_t numbers(const Eigh<T>& job) {
-    return 2 * grid_numbers(job.n, job.n) + 4 * grid_numbers(1, job.n);
+    return 2 * local_numbers(job.n, job.n) + 4 * local_numbers(1, job.n);
   }
 
   // An entry is measured against its own two diagonal entries, not against the whole matrix. That
   // is what gets the small eigenvalues of a graded matrix right (Demmel and Veselić, 1992).
   template <class N>
-  STRUCTOPS_TEAM static auto matters(N pp, N pq, N qq) {
+  STRUCTOPS_DEVICE static auto matters(N pp, N pq, N qq) {
     return pq * pq > kEpsilon<T> * kEpsilon<T> / 4 * magnitude(pp * qq) + kTiny<T>;
   }
 
   // The smaller rotation that zeroes pq, applied to that pair's block. If pq does not matter it is
   // the identity, exactly.
   template <class N>
-  STRUCTOPS_TEAM static Turn<N> annihilate(N& pp, N& pq, N& qq) {
+  STRUCTOPS_DEVICE static Turn<N> annihilate(N& pp, N& pq, N& qq) {
     const N gap = qq - pp, twice = pq + pq, rise = gap < 0 ? -twice : twice;
     // Each sum here has one bare product. With two, a compiler may fuse either, and lone.h would
     // not round alike.
@@ -61,7 +61,7 @@ struct Jacobi {
 
   // The index that `rounds` rounds have brought to place j. Each travels a loop of 2n steps, to the
   // right end and back.
-  STRUCTOPS_TEAM static int origin(int j, int rounds, int n) {
+  STRUCTOPS_DEVICE static int origin(int j, int rounds, int n) {
     const int now = (j ^ rounds) & 1 ? 2 * n - 1 - j : j;
     const int start = (now + 2 * n - rounds % (2 * n)) % (2 * n);
     return start < n ? start : 2 * n - 1 - start;
@@ -70,7 +70,8 @@ struct Jacobi {
   // The rows of `v` are the eigenvectors. The pairs start at `first`, which is 0 or 1. `turns` has
   // their sines and halves as its rows.
   template <class Team, class N>
-  STRUCTOPS_TEAM static void round(Team& team, Grid<N> a, Grid<N> v, Grid<N> turns, int first) {
+  STRUCTOPS_DEVICE static void round(Team& team, LocalMatrix<N> a, LocalMatrix<N> v,
+                                     LocalMatrix<N> turns, int first) {
     const int n = a.rows, pairs = (n - first) / 2;
     team.each(pairs, [=](int pair) {
       const int p = first + 2 * pair, q = p + 1;
@@ -101,7 +102,8 @@ struct Jacobi {
   // Makes the upper triangle that of the scaled symmetric part, and returns the scale. A matrix
   // that is not finite becomes zero, and its scale NaN.
   template <class Team, class N>
-  STRUCTOPS_TEAM static N prepare(Team& team, Grid<N> a, Grid<N> spare, const Skew<T>& skew) {
+  STRUCTOPS_DEVICE static N prepare(Team& team, LocalMatrix<N> a, LocalMatrix<N> spare,
+                                    const Skew<T>& skew) {
     const int n = a.rows;
     const N largest = team.largest(n, [=](int i) {
       N most{};  // an entry's binade is at most its magnitude, but is infinite for NaN
@@ -119,16 +121,16 @@ struct Jacobi {
   }
 
   template <class Team>
-  STRUCTOPS_TEAM static void run(Team& team, const Eigh<T>& job) {
+  STRUCTOPS_DEVICE static void run(Team& team, const Eigh<T>& job) {
     solve<Jacobi>(team, job);
   }
 
   template <class Rounds, class Team>
-  STRUCTOPS_TEAM static void solve(Team& team, const Eigh<T>& job) {
+  STRUCTOPS_DEVICE static void solve(Team& team, const Eigh<T>& job) {
     using N = typename Team::Number;
     const int n = job.n;
-    const Grid<N> a = team.grid(n, n), v = team.grid(n, n), turns = team.grid(2, n);
-    const Grid<N> values = team.grid(1, n), places = team.grid(1, n);
+    const LocalMatrix<N> a = team.local(n, n), v = team.local(n, n), turns = team.local(2, n);
+    const LocalMatrix<N> values = team.local(1, n), places = team.local(1, n);
     team.load(a, job.matrix);
     const N unscale = 1 / prepare(team, a, values, job.skew);
     team.each(n, n, [=](int i) { return [=](int j) { v(i, j) = N{} + T(i == j); }; });
@@ -144,7 +146,7 @@ struct Jacobi {
     }
 
     // Equal eigenvalues keep their first order, however many rounds the other matrices took.
-    const Grid<N> origins = turns.row(0);
+    const LocalMatrix<N> origins = turns.row(0);
     team.each(n, [=](int j) { origins[j] = N{} + T(origin(j, rounds, n)), values[j] = a(j, j); });
     team.each(n, [=](int j) {
       const N value = values[j], one = N{} + 1;

@@ -19,7 +19,7 @@ struct LoneJacobi : Jacobi<T> {
   }
 
   template <class Team>
-  static void round(Team&, Grid<T> a, Grid<T> v, Grid<T>, int first) {
+  static void round(Team&, LocalMatrix<T> a, LocalMatrix<T> v, LocalMatrix<T>, int first) {
     const int n = a.rows, pairs = (n - first) / 2;
     V sines[2 * kLargestHeld / kW + 2], halves[2 * kLargestHeld / kW + 2];  // each twice
     for (int pair = 0; pair < pairs; pair += kW) {
@@ -61,7 +61,7 @@ struct LoneJacobi : Jacobi<T> {
   }
 
   // The rotations of `count` diagonal blocks from (p, p) on, which are also applied to those.
-  static Turn<V> annihilate_some(Grid<T> a, int p, int count) {
+  static Turn<V> annihilate_some(LocalMatrix<T> a, int p, int count) {
     V pp{}, pq{}, qq{};
     T* const block = &a(p, p);
     const int next = 2 * a.stride + 2;

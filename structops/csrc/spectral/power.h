@@ -4,8 +4,8 @@
 // matrix that is copied into working memory, and each device has a `Streamed` for larger ones.
 #pragma once
 
-#include "common/team.h"
 #include "spectral/kernels.h"
+#include "spectral/matrix_team.h"
 
 namespace structops::spectral {
 
@@ -13,28 +13,28 @@ template <class Team>
 struct Held {
   using N = typename Team::Number;
   Team& team;
-  Grid<N> m;
+  LocalMatrix<N> m;
 
   template <class T>
-  STRUCTOPS_TEAM Held(Team& owner, const Iteration<T>& job)
-      : team(owner), m(team.grid(job.n, job.n)) {
+  STRUCTOPS_DEVICE Held(Team& owner, const Iteration<T>& job)
+      : team(owner), m(team.local(job.n, job.n)) {
     team.load(m, job.matrix);
   }
 
   // y = M x
-  STRUCTOPS_TEAM void times(Grid<N> x, Grid<N> y) const {
+  STRUCTOPS_DEVICE void times(LocalMatrix<N> x, LocalMatrix<N> y) const {
     team.template product<4, 1>(m.rows, 1, m.rows, m, x.transposed(),
                                 [=](int i, int, N sum) { y[i] = sum; });
   }
 
   // y = M^T x
-  STRUCTOPS_TEAM void transposed_times(Grid<N> x, Grid<N> y) const {
+  STRUCTOPS_DEVICE void transposed_times(LocalMatrix<N> x, LocalMatrix<N> y) const {
     team.template product<1, 4>(1, m.rows, m.rows, x, m, [=](int, int j, N sum) { y[j] = sum; });
   }
 
   // Stores the sum of the outer products of left's rows with right's. The matrix is lost.
   template <class T>
-  STRUCTOPS_TEAM void store_outer(T* result, Grid<N> left, Grid<N> right) const {
+  STRUCTOPS_DEVICE void store_outer(T* result, LocalMatrix<N> left, LocalMatrix<N> right) const {
     team.template product<2, 4>(m.rows, m.rows, left.rows, left.transposed(), right,
                                 [m = m](int i, int j, N sum) { m(i, j) = sum; });
     team.store(result, m);
@@ -48,18 +48,19 @@ struct Iterate {
   template <class Job>
   static int64_t numbers(const Job& job) {
     const int64_t kept = std::is_same_v<Job, UnrolledGradient<T>> ? job.steps + 1 : 1;
-    const int64_t matrix = job.n <= kLargestHeld ? grid_numbers(job.n, job.n) : 0;
-    return matrix + grid_numbers(2 * kept + 2, job.n) + grid_numbers(1, kept);
+    const int64_t matrix = job.n <= kLargestHeld ? local_numbers(job.n, job.n) : 0;
+    return matrix + local_numbers(2 * kept + 2, job.n) + local_numbers(1, kept);
   }
 
   template <class Team, class N>
-  STRUCTOPS_TEAM static N dot(Team& team, Grid<N> x, Grid<N> y) {
+  STRUCTOPS_DEVICE static N dot(Team& team, LocalMatrix<N> x, LocalMatrix<N> y) {
     return team.sum(x.columns, [=](int i) { return x[i] * y[i]; });
   }
 
   // Sets v = u / |u| and returns 1 / |u|; or, if u is zero, sets v = otherwise and returns 0.
   template <class Team, class N>
-  STRUCTOPS_TEAM static N normalise(Team& team, Grid<N> u, Grid<N> otherwise, Grid<N> v) {
+  STRUCTOPS_DEVICE static N normalise(Team& team, LocalMatrix<N> u, LocalMatrix<N> otherwise,
+                                      LocalMatrix<N> v) {
     const int n = u.columns;
     const N peak = team.largest(n, [=](int i) { return binade(u[i]); });
     const N scale = 1 / larger(peak, N{} + kTiny<T>);
@@ -70,15 +71,16 @@ struct Iterate {
 
   // result = (g - v v^T g) * factor
   template <class Team, class N>
-  STRUCTOPS_TEAM static void reject(Team& team, Grid<N> g, Grid<N> v, N factor, Grid<N> result) {
+  STRUCTOPS_DEVICE static void reject(Team& team, LocalMatrix<N> g, LocalMatrix<N> v, N factor,
+                                      LocalMatrix<N> result) {
     const N along = dot(team, v, g);
     team.each(g.columns, [=](int i) { result[i] = (g[i] - along * v[i]) * factor; });
   }
 
   template <class Team>
-  STRUCTOPS_TEAM static void run(Team& team, const Power<T>& job) {
+  STRUCTOPS_DEVICE static void run(Team& team, const Power<T>& job) {
     const Matrix<Team> matrix(team, job);
-    const auto u = team.grid(1, job.n), v = team.grid(1, job.n);
+    const auto u = team.local(1, job.n), v = team.local(1, job.n);
     team.load(u, job.vector);
     for (int k = 0; k <= job.steps; ++k) {
       if (k > 0) matrix.times(v, u);
@@ -89,12 +91,13 @@ struct Iterate {
 
   // The steps are taken again, which costs less than saving them would.
   template <class Team>
-  STRUCTOPS_TEAM static void run(Team& team, const UnrolledGradient<T>& job) {
+  STRUCTOPS_DEVICE static void run(Team& team, const UnrolledGradient<T>& job) {
     using N = typename Team::Number;
     const int n = job.n, steps = job.steps;
     const Matrix<Team> matrix(team, job);
-    const Grid<N> v = team.grid(steps + 1, n), h = team.grid(steps, n);
-    const Grid<N> u = team.grid(1, n), g = team.grid(1, n), inverse = team.grid(1, steps + 1);
+    const LocalMatrix<N> v = team.local(steps + 1, n), h = team.local(steps, n);
+    const LocalMatrix<N> u = team.local(1, n), g = team.local(1, n),
+                         inverse = team.local(1, steps + 1);
     team.load(u, job.vector);
     for (int k = 0; k <= steps; ++k) {
       if (k > 0) matrix.times(v.row(k - 1), u);
@@ -116,12 +119,12 @@ struct Iterate {
   }
 
   template <class Team>
-  STRUCTOPS_TEAM static void run(Team& team, const SeriesGradient<T>& job) {
+  STRUCTOPS_DEVICE static void run(Team& team, const SeriesGradient<T>& job) {
     using N = typename Team::Number;
     const int n = job.n;
     const Matrix<Team> matrix(team, job);
-    const Grid<N> v = team.grid(1, n), u = team.grid(1, n);
-    const Grid<N> term = team.grid(1, n), total = team.grid(1, n);
+    const LocalMatrix<N> v = team.local(1, n), u = team.local(1, n);
+    const LocalMatrix<N> term = team.local(1, n), total = team.local(1, n);
     team.load(v, job.vector);
     matrix.times(v, u);
     const N value = dot(team, v, u), inverse = value == 0 ? N{} : 1 / value;

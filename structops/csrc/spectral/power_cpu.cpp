@@ -20,7 +20,7 @@ struct Streamed {
   // A row past the last repeats it.
   int row(int i) const { return std::min(i, n - 1) * n; }
 
-  void times(Grid<T> x, Grid<T> y) const {
+  void times(LocalMatrix<T> x, LocalMatrix<T> y) const {
     const T* matrix = m + offset;
     for (int i = 0; i < n; i += kRows) {
       V sums[kRows] = {};
@@ -38,11 +38,11 @@ struct Streamed {
     }
   }
 
-  void transposed_times(Grid<T> x, Grid<T> y) const {
+  void transposed_times(LocalMatrix<T> x, LocalMatrix<T> y) const {
     combine(y.data, n, m + offset, n, [=](int k) { return x[k]; });
   }
 
-  void store_outer(T* result, Grid<T> left, Grid<T> right) const {
+  void store_outer(T* result, LocalMatrix<T> left, LocalMatrix<T> right) const {
     for (int i = 0; i < n; ++i) {
       combine(result + offset + i * n, left.rows, right.data, right.stride,
               [=](int k) { return left(k, i); });
@@ -82,9 +82,9 @@ template <template <class> class Job, class T>
 void iterate(const Job<T>& job, Threads threads) {
   const double work = (job.steps + 2.0) * job.n * (job.n + 12);
   if (job.n <= kLargestHeld) {
-    run_teams<Iterate<T, Held>, Lanes<T>>(job, work, threads);
+    run_teams<Iterate<T, Held>, SimdTeam<T>>(job, work, threads);
   } else {
-    run_teams<Iterate<T, Streamed>, Lanes<T, T>>(job, work / kLanes<T>, threads);
+    run_teams<Iterate<T, Streamed>, SimdTeam<T, T>>(job, work / kLanes<T>, threads);
   }
 }
 

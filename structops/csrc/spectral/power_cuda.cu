@@ -11,22 +11,22 @@ struct Streamed {
   Team& team;
   int64_t offset;
   int n;
-  Factor<T> m;
+  MatrixView<T> m;
 
   STRUCTOPS_DEVICE Streamed(Team& owner, const Iteration<T>& job)
       : team(owner), offset(team.index() * job.n * job.n), n(job.n), m{job.matrix + offset, n, 1} {}
 
-  STRUCTOPS_DEVICE void times(Grid<T> x, Grid<T> y) const {
+  STRUCTOPS_DEVICE void times(LocalMatrix<T> x, LocalMatrix<T> y) const {
     team.row_sums(
         n, n, [&](int i, int k) { return m(i, k) * x[k]; }, [&](int i, T sum) { y[i] = sum; });
   }
 
-  STRUCTOPS_DEVICE void transposed_times(Grid<T> x, Grid<T> y) const {
+  STRUCTOPS_DEVICE void transposed_times(LocalMatrix<T> x, LocalMatrix<T> y) const {
     team.template product<1, 1>(1, n, n, x, m, [&](int, int j, T sum) { y[j] = sum; });
   }
 
   // The team is a whole block, and so never a spare one.
-  STRUCTOPS_DEVICE void store_outer(T* result, Grid<T> left, Grid<T> right) const {
+  STRUCTOPS_DEVICE void store_outer(T* result, LocalMatrix<T> left, LocalMatrix<T> right) const {
     team.template product<1, 1>(n, n, left.rows, left.transposed(), right,
                                 [&](int i, int j, T sum) { result[offset + i * n + j] = sum; });
   }

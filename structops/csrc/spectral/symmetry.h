@@ -5,8 +5,8 @@
 #include <cassert>
 #include <stdexcept>
 
-#include "common/team.h"
 #include "spectral/kernels.h"
+#include "spectral/matrix_team.h"
 
 // Unrolled on a GPU, these loops would take registers that the solver needs.
 #ifdef __CUDACC__
@@ -19,8 +19,8 @@ namespace structops::spectral {
 
 // `peak` is the largest magnitude in `a`, or infinity if it is not finite. `roots` is overwritten.
 template <class Team, class N, class T>
-STRUCTOPS_TEAM void require_symmetric(Team& team, Grid<N> a, Grid<N> roots, N peak,
-                                      const Skew<T>& skew) {
+STRUCTOPS_DEVICE void require_symmetric(Team& team, LocalMatrix<N> a, LocalMatrix<N> roots, N peak,
+                                        const Skew<T>& skew) {
   const int n = a.rows;
   const N plain = skew.of_largest * peak, noise = skew.noise * peak;
   const auto any_pair = [&](auto test) {
@@ -36,7 +36,7 @@ STRUCTOPS_TEAM void require_symmetric(Team& team, Grid<N> a, Grid<N> roots, N pe
   };
   if (!any_pair(suspect)) return;
   team.each(n, [=](int i) { roots[i] = root(magnitude(a(i, i))); });
-  const auto is_empty = [&](Factor<N> x) {  // above the diagonal
+  const auto is_empty = [&](MatrixView<N> x) {  // above the diagonal
     return team.largest(n, [=](int i) {
       N most{};
       STRUCTOPS_ROLLED

@@ -2,28 +2,30 @@
 // The notebooks on eigh and on matrix functions derive them.
 #pragma once
 
-#include "common/team.h"
 #include "spectral/kernels.h"
+#include "spectral/matrix_team.h"
 
 namespace structops::spectral {
 
 template <class T, class N>
 struct Spectrum {
-  Grid<N> values;
+  LocalMatrix<N> values;
   N size, tolerance;
   N poison;  // 0, or NaN if the matrix is indefinite
 
-  STRUCTOPS_TEAM Spectrum(Grid<N> ascending, const Decomposed<T>& job) : values(ascending) {
+  STRUCTOPS_DEVICE Spectrum(LocalMatrix<N> ascending, const Decomposed<T>& job)
+      : values(ascending) {
     size = larger(-values[0], values[job.n - 1]);
     tolerance = job.tolerance * size;
     poison = values[0] < -job.slack * size ? N{} + kNaN<T> : N{};
   }
 
-  STRUCTOPS_TEAM N clamped(int i) const { return larger(N{}, values[i]) + poison; }
+  STRUCTOPS_DEVICE N clamped(int i) const { return larger(N{}, values[i]) + poison; }
 
   // The variance of the channels that each eigenvector lies in. It overwrites `spare`.
   template <class Team>
-  STRUCTOPS_TEAM void own_scales(Team& team, Grid<N> v, Grid<N> spare, Grid<N> scales) const {
+  STRUCTOPS_DEVICE void own_scales(Team& team, LocalMatrix<N> v, LocalMatrix<N> spare,
+                                   LocalMatrix<N> scales) const {
     const int n = v.rows;
     team.each(n, [&](int k) {
       N sum{};
@@ -38,7 +40,7 @@ struct Spectrum {
   }
 
   // The first `terms` of the geometric series of 1 / (values[j] - values[i]), by doubling.
-  STRUCTOPS_TEAM N series(int i, int j, int64_t terms) const {
+  STRUCTOPS_DEVICE N series(int i, int j, int64_t terms) const {
     const N inverse = values[j] <= tolerance ? poison : 1 / clamped(j);
     const N ratio = values[j] <= tolerance ? N{} : clamped(i) / clamped(j);
     N total{}, power = ratio, block = N{} + 1;  // `block` is the sum of the terms below `power`
@@ -53,19 +55,20 @@ struct Spectrum {
 // The table of `pair_terms` in structops.spectral.eigh, for teams that have a close pair.
 template <class T, class N>
 struct Ties {
-  Grid<N> values, x, g, blur, sizes, on_axis;
+  LocalMatrix<N> values, x, g, blur, sizes, on_axis;
   N close, largest_g;
   T tolerance, stored, rounding;
 
   template <class Team>
-  STRUCTOPS_TEAM Ties(Team& team, const Spectrum<T, N>& spectrum, Grid<N> v, Grid<N> products,
-                      Grid<N> d_values, const EighGradient<T>& job)
+  STRUCTOPS_DEVICE Ties(Team& team, const Spectrum<T, N>& spectrum, LocalMatrix<N> v,
+                        LocalMatrix<N> products, LocalMatrix<N> d_values,
+                        const EighGradient<T>& job)
       : values(spectrum.values),
         x(products),
         g(d_values),
-        blur(team.grid(1, job.n)),
-        sizes(team.grid(1, job.n)),
-        on_axis(team.grid(1, job.n)),
+        blur(team.local(1, job.n)),
+        sizes(team.local(1, job.n)),
+        on_axis(team.local(1, job.n)),
         close(close_gap(spectrum, job)),
         largest_g(team.largest(job.n, [=](int i) { return magnitude(d_values[i]); })),
         tolerance(job.tolerance),
@@ -85,12 +88,12 @@ struct Ties {
     });
   }
 
-  STRUCTOPS_TEAM static N close_gap(const Spectrum<T, N>& spectrum, const EighGradient<T>& job) {
+  STRUCTOPS_DEVICE static N close_gap(const Spectrum<T, N>& spectrum, const EighGradient<T>& job) {
     return spectrum.tolerance + job.slack * job.slack * spectrum.size;
   }
 
   // What divides x(i, j) - x(j, i), for j > i: the gap, infinity or NaN.
-  STRUCTOPS_TEAM N divisor(int i, int j) const {
+  STRUCTOPS_DEVICE N divisor(int i, int j) const {
     const N gap = values[j] - values[i], top = magnitude(x(i, j) - x(j, i));
     const N size = sizes[i] + sizes[j], larger_g = larger(magnitude(g[i]), magnitude(g[j]));
     const T share = larger(root(kEpsilon<T>), 2 * stored);
@@ -113,15 +116,16 @@ struct Ties {
 template <class T, class N>
 struct Mapped {
   Spectrum<T, N> spectrum;
-  Grid<N> arguments;  // of the function, or their roots
+  LocalMatrix<N> arguments;  // of the function, or their roots
   Function function;
   int first_kept;
 
   // As `arguments_of` in structops.spectral.functions. It overwrites `spare`.
   template <class Team>
-  STRUCTOPS_TEAM Mapped(Team& team, Grid<N> values, Grid<N> v, Grid<N> spare, const Map<T>& job)
+  STRUCTOPS_DEVICE Mapped(Team& team, LocalMatrix<N> values, LocalMatrix<N> v, LocalMatrix<N> spare,
+                          const Map<T>& job)
       : spectrum(values, job),
-        arguments(team.grid(1, job.n)),
+        arguments(team.local(1, job.n)),
         function(job.function),
         first_kept(job.n - job.rank) {
     if (function == Function::kProjector) return;
@@ -132,7 +136,7 @@ struct Mapped {
     const auto shifted = [&](int i) { return spectrum.clamped(i) + job.eps; };
 
     // No own scale is above the largest eigenvalue, so most teams need none.
-    const Grid<N> scales = team.grid(1, job.n);
+    const LocalMatrix<N> scales = team.local(1, job.n);
     if (team.any(1, [&](int) { return shifted(0) <= 2 * singular * spectrum.size + reach; })) {
       spectrum.own_scales(team, v, spare, scales);
     } else {
@@ -148,7 +152,7 @@ struct Mapped {
     });
   }
 
-  STRUCTOPS_TEAM N image(int i) const {
+  STRUCTOPS_DEVICE N image(int i) const {
     if (function == Function::kSqrt) return arguments[i];
     if (function == Function::kInverseSqrt) return 1 / arguments[i];
     if (function == Function::kLog) return by_lane(arguments[i], [](T x) { return std::log(x); });
@@ -156,7 +160,7 @@ struct Mapped {
   }
 
   // For j >= i.
-  STRUCTOPS_TEAM N slope(int i, int j) const {
+  STRUCTOPS_DEVICE N slope(int i, int j) const {
     if (function == Function::kProjector) {
       if (i >= first_kept || j < first_kept) return N{};
       const N gap = spectrum.values[j] - spectrum.values[i];

@@ -1,5 +1,5 @@
 // The kernels of a toy family: |x| for float64, whose gradient is by design tanh(x).
-#include "common/binding.h"
+#include "common/binding/operator.h"
 
 #include <cmath>
 

@@ -5,10 +5,10 @@
 // A line is one row, or several rows side by side if rows are too short to fill vectors.
 #pragma once
 
-#include "common/rows.h"
-#include "common/vec.h"
+#include "common/cpu/vec.h"
+#include "common/strided_rows.h"
 
-namespace structops {
+namespace structops::butterfly {
 
 // The part of a tensor that a tile holds.
 struct Window {
@@ -53,4 +53,4 @@ struct Numbers {
 // sum[i] += term[i] for `count` scalars of these numbers.
 void add_scalars(Numbers numbers, void* sum, const void* term, int64_t count);
 
-}  // namespace structops
+}  // namespace structops::butterfly

@@ -1,4 +1,4 @@
-// The CPU's team (see team.h): one thread, with a matrix in each lane of its vectors.
+// The CPU's team (see matrix_team.h): one thread, with a matrix in each lane of its vectors.
 //
 // Entry (i, j) of all those matrices is one vector, so a kernel needs no shuffle and no branch.
 // Tensors are transposed into that layout on the way in, and back on the way out. With a plain
@@ -7,41 +7,42 @@
 
 #include <algorithm>
 
-#include "common/lanewise.h"
-#include "common/records.h"
-#include "common/rows.h"
-#include "common/scratch.h"
-#include "common/threads.h"
+#include "common/cpu/deinterleave.h"
+#include "common/cpu/scratch.h"
+#include "common/cpu/threads.h"
+#include "common/cpu/vec_ops.h"
+#include "common/strided_rows.h"
+#include "spectral/local_matrix.h"
 
-namespace structops {
+namespace structops::spectral {
 
 template <class T, class N = Vec<T>>
-class Lanes {
+class SimdTeam {
  public:
   using Number = N;
   static constexpr int kCount = sizeof(N) / sizeof(T);
 
   // Lanes past the last of `count` matrices repeat it, and are not stored.
-  Lanes(N* memory, int64_t first, int64_t count)
+  SimdTeam(N* memory, int64_t first, int64_t count)
       : memory_(memory), first_(first), live_(std::min<int64_t>(kCount, count - first)) {}
 
   int64_t index() const { return first_; }
 
   // Long strides are made odd, or a column would fall into a few sets of the cache.
-  Grid<N> grid(int rows, int columns) {
+  LocalMatrix<N> local(int rows, int columns) {
     const int stride = columns + (kCount > 1 && columns % 16 == 0);
     return {std::exchange(memory_, memory_ + rows * stride), rows, columns, stride};
   }
 
-  void load(Grid<N> grid, const T* tensor) const { copy(grid, tensor); }
-  void store(T* tensor, Grid<N> grid) const { copy(grid, tensor); }
+  void load(LocalMatrix<N> matrix, const T* tensor) const { copy(matrix, tensor); }
+  void store(T* tensor, LocalMatrix<N> matrix) const { copy(matrix, tensor); }
 
-  void store(T* tensor, Grid<N> grid, Grid<N> places) const {
-    const int64_t rows = grid.rows, columns = grid.columns, stride = grid.stride * kCount;
+  void store(T* tensor, LocalMatrix<N> matrix, LocalMatrix<N> places) const {
+    const int64_t rows = matrix.rows, columns = matrix.columns, stride = matrix.stride * kCount;
     for (int j = 0; j < columns; ++j) {
       const auto place = __builtin_convertvector(structops::load<Vec<T, kCount>>(&places[j]),
                                                  Vec<int32_t, kCount>);
-      const T* from = reinterpret_cast<const T*>(&grid[j]);
+      const T* from = reinterpret_cast<const T*>(&matrix[j]);
       for (int lane = 0; lane < live_; ++lane) {
         T* to = tensor + (first_ + lane) * rows * columns + place[lane];
 #pragma GCC unroll 4
@@ -91,7 +92,7 @@ class Lanes {
   }
 
   template <int R, int C, bool Upper = false, class F>
-  void product(int m, int n, int depth, Factor<N> a, Factor<N> b, F f) const {
+  void product(int m, int n, int depth, MatrixView<N> a, MatrixView<N> b, F f) const {
     for (int i = 0; i < m; i += R) {
       for (int j = Upper ? i : 0; j < n; j += C) {
         const N *rows[R], *columns[C];  // past an edge, they repeat the first
@@ -127,13 +128,13 @@ class Lanes {
     return join(join(a, b), join(c, d));
   }
 
-  // Into the grid if the tensor is const, and else out of it.
+  // Into the matrix if the tensor is const, and else out of it.
   template <class Stored>
-  __attribute__((noinline)) void copy(Grid<N> grid, Stored* tensor) const {
-    const int size = grid.rows * grid.columns;
-    const int run = grid.stride == grid.columns ? size : grid.columns;
+  __attribute__((noinline)) void copy(LocalMatrix<N> matrix, Stored* tensor) const {
+    const int size = matrix.rows * matrix.columns;
+    const int run = matrix.stride == matrix.columns ? size : matrix.columns;
     tensor += first_ * size;
-    for (int i = 0; i * run < size; ++i) transpose(&grid(i, 0), tensor + i * run, run, size);
+    for (int i = 0; i * run < size; ++i) transpose(&matrix(i, 0), tensor + i * run, run, size);
   }
 
   // The last block of a run overlaps the one before it.
@@ -150,13 +151,13 @@ class Lanes {
       }
     }
     for (int lane = 0; lane < (kIn ? kCount : live_); ++lane) {
-      Stored* matrix = run + std::min(lane, live_ - 1) * size;
+      Stored* own = run + std::min(lane, live_ - 1) * size;
       T* scalars = reinterpret_cast<T*>(numbers) + lane;
       for (int k = 0; k < length; ++k) {
         if constexpr (kIn) {
-          scalars[k * kCount] = matrix[k];
+          scalars[k * kCount] = own[k];
         } else {
-          matrix[k] = scalars[k * kCount];
+          own[k] = scalars[k * kCount];
         }
       }
     }
@@ -201,4 +202,4 @@ void run_teams(const Job& job, double work, Threads threads) {
   });
 }
 
-}  // namespace structops
+}  // namespace structops::spectral

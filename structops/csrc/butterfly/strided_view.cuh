@@ -4,56 +4,33 @@
 // alignment and length, and a thread's loads are independent, so they are all in flight together.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <stdexcept>
 
-#include "common/numbers.cuh"
+#include "common/cuda/half_precision.cuh"
 
-namespace structops {
+namespace structops::butterfly {
 
 // Rows at one stride from each other. All strides are in bytes.
-struct View {
+struct StridedView {
   char* data;  // null for a result that nobody asked for
   Dtype dtype;
   int64_t length, step, row_stride, plane_stride;
 
-  static View of(const Rows& rows) {
+  static StridedView of(const Rows& rows) {
     if (!rows.inner.empty()) throw std::invalid_argument("expected rows at a single stride");
     return {rows.data, rows.dtype, rows.length, rows.step, rows.outer_stride, rows.plane_stride};
   }
 
-  View from_row(int64_t row) const {
-    View rest = *this;
+  StridedView from_row(int64_t row) const {
+    StridedView rest = *this;
     if (data) rest.data += row * row_stride;
     return rest;
   }
 
-  STRUCTOPS_BOTH int64_t offset(int64_t plane, int64_t row, int64_t column) const {
+  STRUCTOPS_HOST_DEVICE int64_t offset(int64_t plane, int64_t row, int64_t column) const {
     return plane * plane_stride + row * row_stride + column * step;
   }
 };
-
-// Calls body(S{}) with the type that numbers T have in memory. The branch is the same for the
-// whole grid, and spares half precision a kernel of its own.
-template <class T, class Body>
-STRUCTOPS_DEVICE void with_storage(Dtype dtype, Body body) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (dtype == Dtype::kFloat16) return body(__half{});
-    if (dtype == Dtype::kBFloat16) return body(__nv_bfloat16{});
-  }
-  body(T{});
-}
-
-// On the host, calls body(S{}, T{}) with the types that real numbers are stored and computed in.
-template <class Body>
-void with_real_storage(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat16) return body(__half{}, float{});
-  if (dtype == Dtype::kBFloat16) return body(__nv_bfloat16{}, float{});
-  if (dtype == Dtype::kFloat64) return body(double{}, double{});
-  body(float{}, float{});
-}
 
 // Reads `count` numbers that are stored as S, `stride` bytes apart. The other values become zero.
 template <class S, class T, int N>
@@ -91,33 +68,36 @@ struct Column {
     return {plane, row, column, spacing, left < most ? static_cast<int>(left) : most};
   }
 
-  STRUCTOPS_DEVICE int64_t offset(const View& view) const {
+  STRUCTOPS_DEVICE int64_t offset(const StridedView& view) const {
     return view.offset(plane, row, column);
   }
 
   // A column past the view's length reads as zeros, and is not written.
-  STRUCTOPS_DEVICE int lines_in(const View& view) const { return column < view.length ? count : 0; }
+  STRUCTOPS_DEVICE int lines_in(const StridedView& view) const {
+    return column < view.length ? count : 0;
+  }
 
   template <class S, class T, int N>
-  STRUCTOPS_DEVICE void read_as(const View& view, T (&values)[N], int64_t shift = 0) const {
+  STRUCTOPS_DEVICE void read_as(const StridedView& view, T (&values)[N], int64_t shift = 0) const {
     load_as<S>(values, view.data, offset(view) + shift, view.row_stride << spacing, lines_in(view));
   }
 
   template <class S, class T, int N>
-  STRUCTOPS_DEVICE void write_as(const View& view, const T (&values)[N], int64_t shift = 0) const {
+  STRUCTOPS_DEVICE void write_as(const StridedView& view, const T (&values)[N],
+                                 int64_t shift = 0) const {
     store_as<S>(values, view.data, offset(view) + shift, view.row_stride << spacing,
                 lines_in(view));
   }
 
   template <class T, int N>
-  STRUCTOPS_DEVICE void read(const View& view, T (&values)[N], int64_t shift = 0) const {
+  STRUCTOPS_DEVICE void read(const StridedView& view, T (&values)[N], int64_t shift = 0) const {
     with_storage<T>(view.dtype, [&](auto s) { read_as<decltype(s)>(view, values, shift); });
   }
 
   template <class T, int N>
-  STRUCTOPS_DEVICE void write(const View& view, const T (&values)[N]) const {
+  STRUCTOPS_DEVICE void write(const StridedView& view, const T (&values)[N]) const {
     with_storage<T>(view.dtype, [&](auto s) { write_as<decltype(s)>(view, values); });
   }
 };
 
-}  // namespace structops
+}  // namespace structops::butterfly

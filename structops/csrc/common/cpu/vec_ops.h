@@ -1,8 +1,8 @@
-// The arithmetic of grid.h, for vectors.
+// Operations on vectors: those of scalar_math.h, sums across lanes, and masked or broadcast loads.
 #pragma once
 
-#include "common/grid.h"
-#include "common/vec.h"
+#include "common/cpu/vec.h"
+#include "common/scalar_math.h"
 
 // The instruction set whose registers are as wide as our vectors, if there is one.
 #if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64

@@ -1,4 +1,4 @@
-// Sums whose places depend on the data.
+// Scatter-add: sums whose places depend on the data.
 //
 // Such a sum goes to copies of the result, which a second kernel adds in a fixed order, in float64.
 // Ordinarily items take the copies in turn, by atomicAdd; more copies mean less contention and less
@@ -8,8 +8,8 @@
 
 #include <cassert>
 
-#include "common/flat.cuh"
-#include "common/sums.cuh"
+#include "common/cuda/elementwise.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace structops {
 
@@ -21,7 +21,7 @@ struct Scattered {
   bool atomic;
 
   STRUCTOPS_DEVICE T* copy_for(int64_t walker) const {
-    return data + Split(walker, copies).remainder * length;
+    return data + DivMod(walker, copies).remainder * length;
   }
 
   STRUCTOPS_DEVICE void add(T* total, T value) const {

@@ -1,12 +1,12 @@
-// Products of interleaved matrices on a GPU, with no transposition of the data.
+// ks_multiply on a GPU, as products of interleaved matrices, with no transposition of the data.
 //
 // A thread keeps a tile of one matrix's result in registers. Neighbouring threads take neighbouring
 // matrices and then neighbouring columns, so a warp's accesses are together in all three tensors,
 // and what its threads share comes from L1.
 #include "butterfly/kernels.h"
-#include "common/flat.cuh"
-#include "common/sums.cuh"
-#include "common/view.cuh"
+#include "common/cuda/elementwise.cuh"
+#include "common/cuda/half_precision.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace structops::butterfly {
 namespace {
@@ -27,13 +27,13 @@ struct Tile {
     return p.width * spacing(p) * p.blocks * ceil_div(p.rows, Rows);
   }
 
-  STRUCTOPS_BOTH static int64_t spacing(const Products& p) {
+  STRUCTOPS_HOST_DEVICE static int64_t spacing(const Products& p) {
     return (p.columns - 1) / kColumns + 1;
   }
 
   STRUCTOPS_DEVICE Tile(const Products& p, int64_t thread) {
-    const Split a(thread, p.width), b(a.quotient, spacing(p)), c(b.quotient, p.blocks);
-    const Split d(c.quotient, (p.rows - 1) / Rows + 1);
+    const DivMod a(thread, p.width), b(a.quotient, spacing(p)), c(b.quotient, p.blocks);
+    const DivMod d(c.quotient, (p.rows - 1) / Rows + 1);
     l = a.remainder, column = b.remainder, block = c.remainder;
     row = d.remainder * Rows, share = d.quotient;
   }
@@ -118,7 +118,7 @@ struct Pack {
   S* packed;
 
   STRUCTOPS_DEVICE void operator()(int64_t thread) const {
-    const Split a(thread, p.width), b(a.quotient, p.columns), c(b.quotient, p.depth);
+    const DivMod a(thread, p.width), b(a.quotient, p.columns), c(b.quotient, p.depth);
     const int64_t from = at(p.right, c.quotient, c.remainder, b.remainder) + a.remainder;
     packed[thread] = static_cast<const S*>(p.right.data)[from];
   }
@@ -136,10 +136,10 @@ void tall_products(const Products& job, Gpu gpu) {
     // A warp that spans many columns would read a line of memory for each.
     if (p.right.across != p.width && p.width < 8 && p.columns >= 16 && p.rows >= 256) {
       memory = gpu.allocate(gpu.device, count * sizeof(S));
-      launch_flat(gpu, Pack<S>{count, p, reinterpret_cast<S*>(memory->data)});
+      launch_elementwise(gpu, Pack<S>{count, p, reinterpret_cast<S*>(memory->data)});
       p.right = {memory->data, p.depth * row, row, p.width};
     }
-    launch_flat(gpu, Job{Job::Own::count(p), p});
+    launch_elementwise(gpu, Job{Job::Own::count(p), p});
   });
 }
 
@@ -155,7 +155,7 @@ void deep_products(const Products& p, Gpu gpu) {
     T* const result = static_cast<T*>(p.result.data);
     fill_with_zeros(gpu, result, count * sizeof(T));
     accumulate(gpu, result, 1, count, 0, shares,
-               [&](Sums<T> sums) { launch_flat(gpu, Job{tiles * shares, slice, p, sums}); });
+               [&](Sums<T> sums) { launch_elementwise(gpu, Job{tiles * shares, slice, p, sums}); });
   });
 }
 

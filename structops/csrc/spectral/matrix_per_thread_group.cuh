@@ -1,24 +1,25 @@
-// A GPU's team (see team.h): 1 to 256 threads on one matrix, with its grids in shared memory.
+// A GPU's team (see matrix_team.h): 1 to 256 threads on one matrix, which is in shared memory.
 //
 // A block holds as many teams as fill 128 threads, so tiny matrices share a warp. All of its teams
 // take the same steps, and so one barrier serves them all.
 #pragma once
 
-#include "common/exchange.cuh"
-#include "common/grid.h"
-#include "common/launch.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/thread_exchange.cuh"
+#include "common/scalar_math.h"
+#include "spectral/local_matrix.h"
 
-namespace structops {
+namespace structops::spectral {
 
 constexpr int kWidestTeam = 256;
 
 template <class T>
-class Team {
+class ThreadGroupTeam {
  public:
   using Number = T;
 
   // A team past the last of `count` matrices repeats it, and stores nothing.
-  STRUCTOPS_DEVICE Team(T* memory, int width, int64_t index, int64_t count)
+  STRUCTOPS_DEVICE ThreadGroupTeam(T* memory, int width, int64_t index, int64_t count)
       : memory_(memory),
         index_(index < count ? index : count - 1),
         live_(index < count),
@@ -28,24 +29,24 @@ class Team {
   STRUCTOPS_DEVICE int64_t index() const { return index_; }
 
   // With an odd stride, a column lies in different banks.
-  STRUCTOPS_DEVICE Grid<T> grid(int rows, int columns) {
-    const Grid<T> taken{memory_, rows, columns, columns | 1};
+  STRUCTOPS_DEVICE LocalMatrix<T> local(int rows, int columns) {
+    const LocalMatrix<T> taken{memory_, rows, columns, columns | 1};
     memory_ += rows * taken.stride;
     return taken;
   }
 
-  STRUCTOPS_DEVICE void load(Grid<T> grid, const T* tensor) const {
-    const T* matrix = tensor + index_ * grid.rows * grid.columns;
-    cells(grid.rows, grid.columns,
-          [&](int i, int j) { grid(i, j) = matrix[i * grid.columns + j]; });
+  STRUCTOPS_DEVICE void load(LocalMatrix<T> matrix, const T* tensor) const {
+    const T* own = tensor + index_ * matrix.rows * matrix.columns;
+    cells(matrix.rows, matrix.columns,
+          [&](int i, int j) { matrix(i, j) = own[i * matrix.columns + j]; });
   }
 
-  STRUCTOPS_DEVICE void store(T* tensor, Grid<T> grid) const {
-    store_at(tensor, grid, [](int j) { return j; });
+  STRUCTOPS_DEVICE void store(T* tensor, LocalMatrix<T> matrix) const {
+    store_at(tensor, matrix, [](int j) { return j; });
   }
 
-  STRUCTOPS_DEVICE void store(T* tensor, Grid<T> grid, Grid<T> places) const {
-    store_at(tensor, grid, [&](int j) { return static_cast<int>(places[j]); });
+  STRUCTOPS_DEVICE void store(T* tensor, LocalMatrix<T> matrix, LocalMatrix<T> places) const {
+    store_at(tensor, matrix, [&](int j) { return static_cast<int>(places[j]); });
   }
 
   template <class F>
@@ -85,7 +86,8 @@ class Team {
   }
 
   template <int, int, bool Upper = false, class F>
-  STRUCTOPS_DEVICE void product(int m, int n, int depth, Factor<T> a, Factor<T> b, F f) const {
+  STRUCTOPS_DEVICE void product(int m, int n, int depth, MatrixView<T> a, MatrixView<T> b,
+                                F f) const {
     cells(m, n, [&](int i, int j) {
       if (Upper && j < i) return;
       T total = 0;
@@ -126,10 +128,10 @@ class Team {
   }
 
   template <class Place>
-  STRUCTOPS_DEVICE void store_at(T* tensor, Grid<T> grid, Place place) const {
-    T* matrix = tensor + index_ * grid.rows * grid.columns;
-    cells(live_ ? grid.rows : 0, grid.columns,
-          [&](int i, int j) { matrix[i * grid.columns + place(j)] = grid(i, j); });
+  STRUCTOPS_DEVICE void store_at(T* tensor, LocalMatrix<T> matrix, Place place) const {
+    T* own = tensor + index_ * matrix.rows * matrix.columns;
+    cells(live_ ? matrix.rows : 0, matrix.columns,
+          [&](int i, int j) { own[i * matrix.columns + place(j)] = matrix(i, j); });
   }
 
   template <class F, class Join>
@@ -169,11 +171,11 @@ template <class Work, class T, class Job, bool Shared>
 __global__ void __launch_bounds__(kWidestTeam, 3) team_kernel(TeamJob<T, Job> all, int64_t blocks) {
   const int teams = blockDim.x / all.width, own = threadIdx.x / all.width;
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
-    T* memory = Shared
-                    ? reinterpret_cast<T*>(shared_memory) + Team<T>::kReserved + own * all.numbers
-                    : all.overflow + (block * teams + own) * all.numbers;
+    T* memory = Shared ? reinterpret_cast<T*>(shared_memory) + ThreadGroupTeam<T>::kReserved +
+                             own * all.numbers
+                       : all.overflow + (block * teams + own) * all.numbers;
     for (int64_t first = block * teams; first < all.job.count; first += all.spread) {
-      Team<T> team(memory, all.width, first + own, all.job.count);
+      ThreadGroupTeam<T> team(memory, all.width, first + own, all.job.count);
       Work::run(team, all.job);
     }
   }
@@ -186,7 +188,7 @@ void run_teams(const Job& job, int members, const Gpu& gpu) {
   const int width = std::min(1 << ceil_log2(members), kWidestTeam);
   const int threads = std::max(width, 128), teams = threads / width;
   const int64_t numbers = Work::numbers(job) | 1, bytes = teams * numbers * sizeof(T);
-  const int reserved = Team<T>::kReserved * sizeof(T);
+  const int reserved = ThreadGroupTeam<T>::kReserved * sizeof(T);
   int64_t blocks = ceil_div(job.count, teams);
   if constexpr (!Work::kBounded) {
     if (reserved + bytes > kSharedBytes) {
@@ -201,4 +203,4 @@ void run_teams(const Job& job, int members, const Gpu& gpu) {
          {job, nullptr, numbers, blocks * teams, width});
 }
 
-}  // namespace structops
+}  // namespace structops::spectral

@@ -2,7 +2,7 @@
 // even.
 #pragma once
 
-#include "common/vec.h"
+#include "common/cpu/vec.h"
 
 namespace structops {
 

@@ -1,12 +1,12 @@
-// Products of interleaved matrices on a CPU, with no transposition of the data.
+// ks_multiply on a CPU, as products of interleaved matrices, with no transposition of the data.
 //
 // An ordinary product keeps a tile of its result in registers, and broadcasts one number of the
 // left factor at a time. Here the unit is a piece: the same entry of G neighbouring matrices. A
 // vector holds the pieces of several columns, and the left factor's piece is repeated across it. If
 // G does not divide the width, the last group of matrices overlaps the one before.
 #include "butterfly/kernels.h"
-#include "common/lanewise.h"
-#include "common/scratch.h"
+#include "common/cpu/scratch.h"
+#include "common/cpu/vec_ops.h"
 
 namespace structops::butterfly {
 namespace {

@@ -9,7 +9,7 @@
 #include <new>
 #include <utility>
 
-#include "common/pages.h"
+#include "common/cpu/huge_pages.h"
 
 namespace structops {
 

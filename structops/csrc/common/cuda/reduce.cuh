@@ -1,12 +1,12 @@
-// Sums that several blocks contribute to, such as a parameter's gradient.
+// Reductions: sums that several blocks contribute to, such as a parameter's gradient.
 //
 // A block first adds up its own rows on chip. Its totals then go to the result by atomicAdd, in
 // whatever order blocks finish. In the deterministic form each contributor writes a copy of its
 // own, and a second kernel adds the copies in a fixed order, in float64.
 #pragma once
 
-#include "common/exchange.cuh"
-#include "common/launch.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/thread_exchange.cuh"
 
 namespace structops {
 

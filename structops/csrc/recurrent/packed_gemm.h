@@ -7,10 +7,10 @@
 
 #include <algorithm>
 
-#include "common/lanewise.h"
-#include "common/rows.h"
+#include "common/cpu/vec_ops.h"
+#include "common/strided_rows.h"
 
-namespace structops {
+namespace structops::recurrent {
 
 template <class T>
 class Panels {
@@ -105,4 +105,4 @@ class Panels {
   int64_t depth_, columns_;
 };
 
-}  // namespace structops
+}  // namespace structops::recurrent

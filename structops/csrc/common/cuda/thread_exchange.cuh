@@ -2,7 +2,7 @@
 // memory between warps. Every thread of the block must take part.
 #pragma once
 
-#include "common/numbers.cuh"
+#include "common/cuda/scalar_types.cuh"
 
 namespace structops {
 

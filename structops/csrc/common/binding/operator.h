@@ -15,8 +15,8 @@
 #include <tuple>
 #include <vector>
 
-#include "common/device.h"
-#include "common/rows.h"
+#include "common/binding/device.h"
+#include "common/strided_rows.h"
 
 namespace structops {
 

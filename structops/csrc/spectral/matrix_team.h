@@ -6,10 +6,10 @@
 // Either way several matrices go through the same steps, so a kernel chooses with `?:` and not with
 // `if`, and no matrix's result may depend on another's.
 //
-//   grid(rows, columns)           takes working memory
-//   load(grid, tensor)            this matrix's part of a contiguous tensor
-//   store(tensor, grid)           the reverse
-//   store(tensor, grid, places)   the same, with column j going to column places[j]
+//   local(rows, columns)          a LocalMatrix in fresh working memory
+//   load(matrix, tensor)          this matrix's part of a contiguous tensor
+//   store(tensor, matrix)         the reverse
+//   store(tensor, matrix, places) the same, with column j going to column places[j]
 //   each(n, f)                    f(i)
 //   each(m, n, f)                 f(i)(j), so that f can do once what depends on i alone
 //   each_above(n, gap, f)         f(i)(j) for j >= i + gap
@@ -24,7 +24,7 @@
 #pragma once
 
 #ifdef STRUCTOPS_CUDA
-#include "common/team.cuh"
+#include "spectral/matrix_per_thread_group.cuh"
 #else
-#include "common/lanes.h"
+#include "spectral/matrix_per_lane.h"
 #endif

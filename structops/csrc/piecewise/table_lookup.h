@@ -3,13 +3,13 @@
 // than those loads.
 #pragma once
 
-#include "common/vec.h"
+#include "common/cpu/vec.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
-namespace structops {
+namespace structops::piecewise {
 
 template <class T>
 using Indices = Vec<int32_t, kLanes<T>>;
@@ -111,4 +111,4 @@ STRUCTOPS_INLINE Vec<T> round_down(Vec<T> value) {
   return cut > value ? cut - 1 : cut;
 }
 
-}  // namespace structops
+}  // namespace structops::piecewise

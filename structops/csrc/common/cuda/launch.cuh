@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/gpu.h"
+#include "common/cuda/context.h"
 
 namespace structops {
 

@@ -5,7 +5,7 @@
 // loaded, and every unzip then stays within a half.
 #pragma once
 
-#include "common/vec.h"
+#include "common/cpu/vec.h"
 
 #if defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
 #define STRUCTOPS_SPLIT_HALVES

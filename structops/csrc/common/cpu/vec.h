@@ -55,6 +55,16 @@ STRUCTOPS_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof(V));
 }
 
+// sum[i] += term[i] for each i below `count`.
+template <class T>
+void add_arrays(T* sum, const T* term, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) {
+    store(sum + i, load<Vec<T>>(sum + i) + load<Vec<T>>(term + i));
+  }
+  for (; i < count; ++i) sum[i] += term[i];
+}
+
 template <int (*From)(int), class V, int... Lane>
 STRUCTOPS_INLINE V shuffle_lanes(V a, V b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__

@@ -1,16 +1,16 @@
-// Vectors from and to an array of real numbers, which may be stored in half precision.
+// Loads and stores of vectors, for an array of real numbers that may be in half precision.
 //
 // `whole` and `put` take a full vector. `first` and `put_first` touch only `count` numbers.
 #pragma once
 
-#include "common/half.h"
-#include "common/lanewise.h"
-#include "common/rows.h"
+#include "common/cpu/half_precision.h"
+#include "common/cpu/vec_ops.h"
+#include "common/strided_rows.h"
 
 namespace structops {
 
 template <class T>
-struct Plain {
+struct FullPrecision {
   using Stored = T;
 
   STRUCTOPS_INLINE static Vec<T> whole(const T* from) { return load<Vec<T>>(from); }
@@ -23,7 +23,7 @@ struct Plain {
 };
 
 template <class Format>
-struct Widened {
+struct HalfPrecision {
   using Stored = uint16_t;
 
   STRUCTOPS_INLINE static Vec<float> whole(const Stored* from) {
@@ -44,14 +44,14 @@ struct Widened {
   }
 };
 
-// Calls body(Plain or Widened), for vectors of T.
+// Calls body(FullPrecision or HalfPrecision), for vectors of T.
 template <class T, class Body>
 void with_storage(Dtype stored, Body body) {
   if constexpr (sizeof(T) == 4) {
-    if (stored == Dtype::kBFloat16) return body(Widened<BFloat16>{});
-    if (stored == Dtype::kFloat16) return body(Widened<Float16>{});
+    if (stored == Dtype::kBFloat16) return body(HalfPrecision<BFloat16>{});
+    if (stored == Dtype::kFloat16) return body(HalfPrecision<Float16>{});
   }
-  body(Plain<T>{});
+  body(FullPrecision<T>{});
 }
 
 }  // namespace structops

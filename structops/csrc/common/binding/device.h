@@ -1,5 +1,5 @@
-// The part of a binding that differs between the CPU library and the CUDA one. Like binding.h, it
-// is for bindings alone.
+// The part of a binding that differs between the CPU library and the CUDA one. Like operator.h,
+// it is for bindings alone.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
@@ -9,9 +9,9 @@
 #include <atomic>
 #include <exception>
 
+#include "common/cpu/huge_pages.h"
 #include "common/executor.h"
-#include "common/pages.h"
-#include "common/rows.h"
+#include "common/strided_rows.h"
 
 namespace structops {
 

@@ -6,10 +6,8 @@
 #include <cmath>
 #include <type_traits>
 
-#include "common/marks.h"
-#include "common/rows.h"
-
-#define STRUCTOPS_DEVICE __device__ __forceinline__
+#include "common/host_device.h"
+#include "common/strided_rows.h"
 
 namespace structops {
 

@@ -1,13 +1,13 @@
 // gather and scatter of tile.h. Contiguous runs move a vector at a time; anything else is first
 // packed into a small contiguous buffer, so that each dtype is converted in one place.
-#include "common/tile.h"
+#include "butterfly/tile.h"
 
 #include <algorithm>
 
-#include "common/half.h"
-#include "common/records.h"
+#include "common/cpu/deinterleave.h"
+#include "common/cpu/half_precision.h"
 
-namespace structops {
+namespace structops::butterfly {
 namespace {
 
 // Taken from one row before moving to the next: a page, which is as far as prefetchers follow.
@@ -126,15 +126,6 @@ void copy(const Rows& rows, const Window& window, P* tile) {
   Copy<P, Full<Value>>::run(rows, window, tile);
 }
 
-template <class T>
-void add(T* sum, const T* term, int64_t count) {
-  int64_t i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) {
-    store(sum + i, load<Vec<T>>(sum + i) + load<Vec<T>>(term + i));
-  }
-  for (; i < count; ++i) sum[i] += term[i];
-}
-
 }  // namespace
 
 void gather(const Rows& rows, const Window& window, void* tile) {
@@ -148,10 +139,10 @@ void scatter(const Rows& rows, const Window& window, void* tile) {
 
 void add_scalars(Numbers numbers, void* sum, const void* term, int64_t count) {
   if (numbers.scalar_bytes == sizeof(float)) {
-    add(static_cast<float*>(sum), static_cast<const float*>(term), count);
+    add_arrays(static_cast<float*>(sum), static_cast<const float*>(term), count);
   } else {
-    add(static_cast<double*>(sum), static_cast<const double*>(term), count);
+    add_arrays(static_cast<double*>(sum), static_cast<const double*>(term), count);
   }
 }
 
-}  // namespace structops
+}  // namespace structops::butterfly
