@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from support import ROOT
 
 from structops.runtime.cache import library_name
 from structops.runtime.cuda import CudaTarget
@@ -51,3 +52,13 @@ def test_a_change_to_any_shared_header_changes_the_key(kind, variant, suffixes, 
         header.write_text(header.read_text() + "// edited\n")
         names.add(library_name(target, None))
     assert len(names) == len(headers) + 1
+
+
+@pytest.mark.parametrize("family", families())
+def test_each_source_opens_by_naming_its_notebook(family):
+    for path in sources_in(CSRC / family):
+        opening = re.match(r"(//.*\n)*", path.read_text())[0]
+        notebooks = re.findall(r"nbs/\S+\.ipynb", opening)
+        assert notebooks, f"{family}/{path.name} names no notebook"
+        for notebook in notebooks:
+            assert (ROOT / notebook).is_file(), f"{family}/{path.name} names {notebook}"

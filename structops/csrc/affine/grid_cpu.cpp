@@ -3,6 +3,8 @@
 // D vectors hold kLanes points of D coordinates, so each lane keeps its row of theta for a whole
 // matrix. Along a line only x changes: a vector of the grid is one multiply-add, from a table of x
 // that is one line long.
+//
+// Derived in nbs/affine/02_grid.ipynb, and explained in nbs/affine/06_kernels.ipynb.
 #include <vector>
 
 #include "affine/kernels.h"

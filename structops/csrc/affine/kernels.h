@@ -1,6 +1,8 @@
 // What the affine kernels of either device offer to the binding.
 //
 // T is float or double, results are contiguous, and no size is zero unless it says so.
+//
+// Derived in nbs/affine/01_baddbmm.ipynb, nbs/affine/02_grid.ipynb and nbs/affine/03_indexed.ipynb.
 #pragma once
 
 #include "common/executor.h"

@@ -8,6 +8,8 @@
 //                                     d_x = same* g + cross* swap(g)
 //
 // Rows come a few at a time. Their levels are recomputed into registers, and used on the way back.
+//
+// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
 #include "butterfly/passes.cuh"
 #include "common/cuda/reduce.cuh"
 

@@ -1,4 +1,6 @@
 // The operators on whole butterflies, tied or not. For binding.cpp alone.
+// Derived in nbs/butterfly/02_multiply.ipynb, nbs/butterfly/04_tied.ipynb and
+// nbs/butterfly/05_intermediates.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"

@@ -1,4 +1,5 @@
 // The operator on one butterfly factor. For binding.cpp alone.
+// Derived in nbs/butterfly/01_factor.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"

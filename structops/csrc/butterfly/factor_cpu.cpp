@@ -3,6 +3,8 @@
 // This is a streaming kernel. A job takes a strip of columns, keeps that strip of the diagonals
 // (and of their gradient, in double) in cache, and passes its rows through L1 a few lines at a
 // time.
+//
+// Derived in nbs/butterfly/01_factor.ipynb.
 #include "butterfly/kernels.h"
 #include "butterfly/mixer.h"
 #include "butterfly/tile.h"

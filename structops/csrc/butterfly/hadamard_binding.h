@@ -1,4 +1,5 @@
 // The Walsh-Hadamard operator. For binding.cpp alone.
+// Derived in nbs/butterfly/11_hadamard.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"

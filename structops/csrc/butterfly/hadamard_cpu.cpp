@@ -3,6 +3,8 @@
 // The data is one flat array, so short rows share vectors with no special case. A pass holds eight
 // vectors in registers and serves three bits of the index. The first also serves the bits that
 // count lanes, by shuffles. Long rows are finished piece by piece, each while it is in cache.
+//
+// Derived in nbs/butterfly/11_hadamard.ipynb.
 #include "butterfly/kernels.h"
 #include "butterfly/tile.h"
 #include "common/cpu/scratch.h"

@@ -3,6 +3,8 @@
 // A block holds 8192 numbers of the flat array. Of a slot's 13 bits, two count within a thread's
 // run of four neighbours, five its lane, three its runs and three its warp. One trip through shared
 // memory swaps the last two groups. For longer rows, later passes put those six bits higher up.
+//
+// Derived in nbs/butterfly/11_hadamard.ipynb.
 #include "butterfly/kernels.h"
 #include "common/cuda/half_precision.cuh"
 #include "common/cuda/launch.cuh"

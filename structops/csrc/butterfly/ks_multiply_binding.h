@@ -1,4 +1,5 @@
 // The Kronecker-sparse operator. For binding.cpp alone.
+// Derived in nbs/butterfly/15_kronecker_sparse.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"

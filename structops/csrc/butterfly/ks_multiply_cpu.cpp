@@ -4,6 +4,8 @@
 // left factor at a time. Here the unit is a piece: the same entry of G neighbouring matrices. A
 // vector holds the pieces of several columns, and the left factor's piece is repeated across it. If
 // G does not divide the width, the last group of matrices overlaps the one before.
+//
+// Derived in nbs/butterfly/15_kronecker_sparse.ipynb.
 #include "butterfly/kernels.h"
 #include "common/cpu/scratch.h"
 #include "common/cpu/vec_ops.h"

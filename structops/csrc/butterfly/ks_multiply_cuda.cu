@@ -3,6 +3,8 @@
 // A thread keeps a tile of one matrix's result in registers. Neighbouring threads take neighbouring
 // matrices and then neighbouring columns, so a warp's accesses are together in all three tensors,
 // and what its threads share comes from L1.
+//
+// Derived in nbs/butterfly/15_kronecker_sparse.ipynb.
 #include "butterfly/kernels.h"
 #include "common/cuda/elementwise.cuh"
 #include "common/cuda/half_precision.cuh"

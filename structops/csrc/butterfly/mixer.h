@@ -5,6 +5,8 @@
 // one is a single shuffle within each. Either way the twiddles stay in four registers while the
 // loop runs down the batch, and their gradients are sums down the batch too: no lane is ever
 // added to another.
+//
+// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
 #pragma once
 
 #include "common/cpu/deinterleave.h"

@@ -5,6 +5,8 @@
 // the rest its warp. A step on a lane bit is a shuffle, and one in the window needs no other
 // thread. Any other first moves the window, through shared memory. Lanes always hold neighbouring
 // slots, so data, twiddles and shared memory are read in order wherever the window is.
+//
+// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
 #include <limits>
 
 #include "butterfly/passes.cuh"

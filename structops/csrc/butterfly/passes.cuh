@@ -4,6 +4,8 @@
 // range of bits. A block works on a tile: positions that agree in all but some bits, among them the
 // pass's own and the lowest ones, which keep a warp's accesses together. A slot is a position's
 // number within its tile.
+//
+// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
 #pragma once
 
 #include <vector>

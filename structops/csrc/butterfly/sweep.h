@@ -3,6 +3,8 @@
 // A run of factors whose strides cover the bits low .. low + bits - 1 of the vector index only
 // mixes vectors that differ in those bits. A panel is such a closed set, small enough for L1:
 // 2^bits groups of `run` adjacent vectors, each for every line of the tile.
+//
+// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
 #pragma once
 
 #include "common/strided_rows.h"

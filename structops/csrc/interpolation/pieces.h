@@ -3,6 +3,9 @@
 // A row of the operand is cut into pieces as wide as the widest vector that fits in it. The last
 // piece overlaps the one before, so nothing is masked and nothing is read past a row's end. Up to
 // four pieces stay in registers while a row's taps go by.
+//
+// Derived in nbs/interpolation/01_products.ipynb, and explained in
+// nbs/interpolation/04_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

@@ -7,6 +7,8 @@
 // Each thread has a histogram of its own in shared memory, (piece, thread), so adding to it needs
 // no atomics and meets no bank conflict. If a block cannot hold all the pieces, several go through
 // the same data, each for a window of them.
+//
+// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
 #include <numeric>
 
 #include "common/cuda/half_precision.cuh"

@@ -4,6 +4,8 @@
 // mixed run each has its own, and the loop is cut in two: the first half writes indices, and the
 // second reads the tables with them. A run is at least one vector long. Its last vector overlaps
 // the one before, which is harmless as no result is written over an argument.
+//
+// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
 #pragma once
 
 #include <algorithm>

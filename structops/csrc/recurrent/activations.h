@@ -3,6 +3,8 @@
 // For vectors, both come from e^x = 2^n (1 + f), with n the integer nearest to x / ln 2. The power
 // of two is written straight into an exponent field, and f is a short Taylor series. Keeping f
 // apart from the 1 keeps tanh's digits near zero.
+//
+// Explained in nbs/recurrent/07_kernels.ipynb.
 #pragma once
 
 #include "common/scalar_math.h"

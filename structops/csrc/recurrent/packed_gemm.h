@@ -3,6 +3,8 @@
 // The right factor is packed once into panels: strips a few vectors wide, row after row, padded
 // with zeros. A panel then streams through the cache in order, while up to six rows of the result
 // stay in registers, and each number of the left factor is broadcast from wherever it lies.
+//
+// Explained in nbs/recurrent/07_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

@@ -9,6 +9,8 @@
 //   prepare(product, steps)  announces the product that each of so many steps will have
 //   loop(count, step_at)     for each i below count, the job and then the product of step_at(i)
 //   kChunkBytes              how large a chunk's arrays should be
+//
+// Derived in nbs/recurrent/02_through_time.ipynb, and explained in nbs/recurrent/07_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

@@ -1,8 +1,9 @@
-// The dominant eigenvector by repeated squaring, and its gradient, for a team of either device. The
-// notebook on power iteration's limit derives both.
+// The dominant eigenvector by repeated squaring, and its gradient, for a team of either device.
 //
 // The matrix and its power stay in working memory. A matrix that has converged is left as it is
 // while its neighbours finish, so its bits do not depend on the rest of the batch.
+//
+// Derived in nbs/spectral/13_dominant.ipynb.
 #pragma once
 
 #include "spectral/kernels.h"

@@ -2,6 +2,8 @@
 //
 // A batch that is shorter than a vector would leave most lanes idle. Each number here goes through
 // the arithmetic of jacobi.h, so a matrix gets the same bits alone as in any batch.
+//
+// Explained in nbs/spectral/08_kernels.ipynb.
 #pragma once
 
 #include "spectral/jacobi.h"

@@ -3,6 +3,8 @@
 // Entry (i, j) of all those matrices is one vector, so a kernel needs no shuffle and no branch.
 // Tensors are transposed into that layout on the way in, and back on the way out. With a plain
 // number for N, the team has a single matrix.
+//
+// Explained in nbs/spectral/08_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // What a gradient is multiplied by in the eigenbasis: one weight for each pair of eigenvalues.
-// The notebooks on eigh and on matrix functions derive them.
+// Derived in nbs/spectral/03_eigh.ipynb and nbs/spectral/04_functions.ipynb.
 #pragma once
 
 #include "spectral/kernels.h"
