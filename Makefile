@@ -8,8 +8,6 @@ CXX_SOURCES := $(wildcard structops/csrc/*/* tests/*/csrc/*/* tests/cuda/emulato
 # Test processes share the cores, so their idle threads must sleep rather than spin.
 SHARING := OMP_WAIT_POLICY=passive
 
-CUDA_IF_PRESENT := import torch; print("cuda" * torch.cuda.is_available())
-
 ifeq ($(shell command -v quarto),)
 QUARTO_READY := .quarto-env/bin/quarto
 QUARTO := micromamba run -p "$(CURDIR)/.quarto-env" quarto
@@ -17,17 +15,22 @@ else
 QUARTO := quarto
 endif
 
-.PHONY: demo test test-full export lint check-export docs dist guides bench bench-cuda
+.PHONY: demo notebooks test test-full export lint check-export docs dist guides bench bench-cuda
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
-test: $(READY)
-	$(SHARING) $(BIN)/nbdev_test --flags "$$($(BIN)/python -c '$(CUDA_IF_PRESENT)')"
+# One run of the notebooks is both their test and the source of the site's pages.
+notebooks: $(READY)
+	$(SHARING) $(BIN)/python scripts/render_pages.py
+
+test: notebooks
+	$(SHARING) $(BIN)/nbdev_test --path nbs/index.ipynb
 	$(SHARING) $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # One at a time: some of these need most of the memory.
 test-full: test
+	$(SHARING) $(BIN)/nbdev_test
 	$(BIN)/pytest -q -m full
 
 # After editing a notebook: format it, strip its outputs, and write the package and the README.
@@ -48,8 +51,8 @@ lint: $(READY)
 check-export: $(READY)
 	$(BIN)/python scripts/check_export.py
 
-docs: $(READY) $(QUARTO_READY)
-	$(SHARING) QUARTO_PYTHON="$(CURDIR)/$(BIN)/python" $(QUARTO) render
+docs: notebooks $(QUARTO_READY)
+	NOTEBOOKS_HAVE_RUN=1 QUARTO_PYTHON="$(CURDIR)/$(BIN)/python" $(QUARTO) render
 	$(BIN)/python scripts/check_site.py _docs
 
 # The sdist, and the wheel built from it.

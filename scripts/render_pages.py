@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import nbformat
+import torch
 import yaml
 from execnb.shell import CaptureShell
 from nbdev.config import get_config
@@ -33,9 +34,9 @@ def only_imports(source: str) -> bool:
     return all(isinstance(node, (ast.Import, ast.ImportFrom)) for node in ast.parse(source).body)
 
 
-def executed(path: Path) -> list[nbformat.NotebookNode]:
+def executed(path: Path, cuda: bool = False) -> list[nbformat.NotebookNode]:
     """The cells that readers see, with their outputs, and without nbdev's directives."""
-    skipped = set(get_config().tst_flags.split())
+    skipped = set(get_config().tst_flags.split()) - ({"cuda"} if cuda else set())
     os.chdir(path.parent)
     shell, cells = CaptureShell(), []
     for cell in nbformat.read(path, as_version=4).cells:
@@ -61,7 +62,7 @@ def executed(path: Path) -> list[nbformat.NotebookNode]:
 
 
 def write_page(path: Path) -> None:
-    first, *cells = executed(path)
+    first, *cells = executed(path, torch.cuda.is_available())
     title, description = re.fullmatch(r"# (.+)\n+> (.+)", first.source).groups()
     front = yaml.safe_dump({"title": title, "description": description}, allow_unicode=True)
     page = nbformat.read(path, as_version=4)
@@ -109,7 +110,7 @@ def write_all_pages() -> None:
     shutil.rmtree(PAGES, ignore_errors=True)
     paths = [path for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "matplotlib", "execnb.shell", "nbdev.config"])
+    context.set_forkserver_preload(["torch._dynamo", "matplotlib", "execnb.shell", "nbdev.config"])
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         list(pool.map(partial(in_own_process, context), sorted(paths)))
 
@@ -119,5 +120,5 @@ if __name__ == "__main__":
         write_readme()
     elif sys.argv[1:]:
         write_page(Path(sys.argv[1]).resolve())
-    else:
+    elif "NOTEBOOKS_HAVE_RUN" not in os.environ:  # as they have when make calls Quarto
         write_all_pages()

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 from emulation import emulated
-from support import needs_gpu
+from support import GPU
 
 import structops
 
@@ -67,7 +67,7 @@ def each_backend(request, native_unless_told_otherwise):
         yield request.param
 
 
-@pytest.fixture(params=["cpu", "derivation", "emulated", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", "derivation", "emulated", *GPU])
 def device(request, native_unless_told_otherwise):
     """Each way to run the family that names the test's folder, as the device for its tensors."""
     name = request.param

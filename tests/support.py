@@ -27,7 +27,8 @@ needs_jit = pytest.mark.skipif(
 exports_a_jvp = pytest.mark.xfail(
     torch.__version__ < "2.12", reason="this torch cannot export torch.func.jvp", strict=True
 )
-HARDWARE, EVERYWHERE = ("cpu", "cuda"), ("cpu", "emulated", "cuda")
+GPU = ("cuda",) * ("cuda" in devices())
+HARDWARE, EVERYWHERE = ("cpu", *GPU), ("cpu", "emulated", *GPU)
 
 
 def case(row, device, *dtype, marks=()):
@@ -40,7 +41,8 @@ def case(row, device, *dtype, marks=()):
 
 
 def _useful(row, devices):
-    return [device for device in devices if not (row.plain and device == "emulated")]
+    present = [device for device in devices if device in EVERYWHERE]
+    return [device for device in present if not (row.plain and device == "emulated")]
 
 
 def each_row_on(*devices, rows=OPERATORS):
