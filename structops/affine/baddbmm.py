@@ -45,7 +45,7 @@ def affine_product_backward(
         alpha * (A.mT @ G) if needs[2] else None,
     )
 
-# %% ../../nbs/affine/01_baddbmm.ipynb #cffd27f6
+# %% ../../nbs/affine/01_baddbmm.ipynb #de0fa5c3
 LARGEST_SIDE = 32, 16  # on the CPU, and on a GPU
 
 
@@ -73,8 +73,10 @@ _operator = register(
     shape=_shape,
     derivation=affine_product,
     backward=affine_product_backward,
-    covers=lambda C, A, B, *_: A.numel() * B.numel() > 0 and max(*A.shape[-2:], B.shape[-1]) <= 32,
-    unread=("input",),
+    has_kernel=lambda C, A, B, *_: (
+        A.numel() * B.numel() > 0 and max(*A.shape[-2:], B.shape[-1]) <= 32
+    ),
+    shape_only=("input",),
     autocast=None,
 )
 

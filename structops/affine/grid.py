@@ -58,7 +58,7 @@ def affine_points_backward(
         columns.append((summed * positions(sizes[d - 1 - k], convention, G)[:, None]).sum(-2))
     return (s * torch.stack([*columns, summed.sum(-2)], -1),)
 
-# %% ../../nbs/affine/02_grid.ipynb #4902f097
+# %% ../../nbs/affine/02_grid.ipynb #a396d794
 def _axes(theta: Tensor) -> int:
     if theta.dim() < 2 or theta.shape[-2:] not in ((2, 3), (3, 4)):
         raise shape_error("theta", "(..., 2, 3) or (..., 3, 4)", theta)
@@ -88,7 +88,7 @@ _operator = register(
     derivation=affine_points,
     backward=affine_points_backward,
     jvp=lambda tangent, _, sizes, convention, s: affine_points(s * tangent, sizes, convention),
-    covers=lambda theta, *_: theta.numel() > 0,
+    has_kernel=lambda theta, *_: theta.numel() > 0,
     autocast="float32",
 )
 

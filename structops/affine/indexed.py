@@ -71,7 +71,7 @@ def scores_backward(
             d_W = _added(d_W, V, j[..., k], own * x.unsqueeze(-2))
     return d_x, d_W, _added(None, V, j, g) if needs[2] else None, None
 
-# %% ../../nbs/affine/03_indexed.ipynb #e072babd
+# %% ../../nbs/affine/03_indexed.ipynb #2c95dbd2
 def _check_sizes(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) -> None:
     if weight.dim() != 2:
         raise shape_error("weight", "(words, features)", weight)
@@ -109,7 +109,7 @@ _operator = register(
     derivation=scores,
     backward=scores_backward,
     check=lambda x, W, b, j: check_indices("indices", j, W.shape[0]),
-    covers=lambda x, W, b, j: W.numel() > 0 and j.numel() > 0,
+    has_kernel=lambda x, W, b, j: W.numel() > 0 and j.numel() > 0,
     autocast=None,
     onnx=_at_once,
 )

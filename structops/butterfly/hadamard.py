@@ -32,7 +32,7 @@ def walsh_hadamard_backward(
     """The gradient of `walsh_hadamard`."""
     return (walsh_hadamard(g, scale) if needs[0] else None,)
 
-# %% ../../nbs/butterfly/11_hadamard.ipynb #39888782
+# %% ../../nbs/butterfly/11_hadamard.ipynb #2e11acb8
 def _shape(input: Tensor, _: float) -> list[Spec]:
     dtype, n, power = check_alike(input=input), input.shape[-1] if input.dim() else 0, 1
     while power < n:  # a loop, since n may be symbolic
@@ -48,7 +48,7 @@ _operator = register(
     shape=_shape,
     derivation=walsh_hadamard,
     backward=walsh_hadamard_backward,
-    unread=("input",),
+    shape_only=("input",),
 )
 
 # %% ../../nbs/butterfly/11_hadamard.ipynb #69a86e5e

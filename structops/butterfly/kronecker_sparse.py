@@ -41,7 +41,7 @@ def kronecker_sparse_backward(
         d_W = torch.einsum("nijl,nikl->ijkl", g.reshape(-1, a, b, d), x.reshape(-1, a, c, d).conj())
     return d_W, kronecker_sparse(W.transpose(1, 2).conj(), g) if needs[1] else None
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #8c2741c8
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #dc56d66d
 def _product_shape(weight: Tensor, input: Tensor) -> tuple[int, ...]:
     if weight.dim() != 4 or weight.numel() == 0:
         raise shape_error("weight", "(a, b, c, d), all at least 1", weight)
@@ -62,7 +62,7 @@ _operator = register(
     shape=_shape,
     derivation=kronecker_sparse,
     backward=kronecker_sparse_backward,
-    covers=lambda weight, _: not weight.is_complex(),
+    has_kernel=lambda weight, _: not weight.is_complex(),
     onnx=kronecker_sparse_by_blocks,
 )
 

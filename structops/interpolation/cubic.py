@@ -79,7 +79,7 @@ def stencil_backward(
     slopes = (stencil(points, nodes, sizes, a)[1] for a in range(len(sizes)))
     return torch.stack([(g * slope).sum(-1) for slope in slopes], -1), None
 
-# %% ../../nbs/interpolation/02_cubic.ipynb #6e609fc9
+# %% ../../nbs/interpolation/02_cubic.ipynb #c8662b5e
 def uneven(axis: Tensor, eps: float) -> Tensor:
     """Which nodes of an axis are out of place."""
     axis = precise(axis)
@@ -166,8 +166,8 @@ _operator = register(
     derivation=_derivation,
     backward=stencil_backward,
     check=_check,
-    covers=lambda points, nodes, sizes, eps: len(sizes) <= 4 and points.numel() > 0,
-    inert=("nodes",),
+    has_kernel=lambda points, nodes, sizes, eps: len(sizes) <= 4 and points.numel() > 0,
+    non_differentiable=("nodes",),
     takes_none=True,
     autocast="float32",
 )

@@ -103,7 +103,7 @@ def scatter_backward(
     d_values = sample(indices, y, g, values.shape[:-2]) if needs[1] else None
     return None, d_values, gather(indices, values, g, y.shape[:-2]) if needs[2] else None
 
-# %% ../../nbs/interpolation/01_products.ipynb #45d9e0cd
+# %% ../../nbs/interpolation/01_products.ipynb #e891be11
 _gather = register(
     "interp_matmul(Tensor indices, Tensor values, Tensor rhs) -> Tensor",
     family="interpolation",
@@ -111,7 +111,7 @@ _gather = register(
     derivation=gather,
     backward=gather_backward,
     check=lambda indices, values, rhs: check_indices("indices", unexpanded(indices), rhs.shape[-2]),
-    covers=has_kernel,
+    has_kernel=has_kernel,
     autocast="float32",
 )
 _scatter = register(
@@ -121,7 +121,7 @@ _scatter = register(
     derivation=scatter,
     backward=scatter_backward,
     check=lambda indices, values, rhs, size: check_indices("indices", unexpanded(indices), size),
-    covers=has_kernel,
+    has_kernel=has_kernel,
     autocast="float32",
 )
 

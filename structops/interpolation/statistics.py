@@ -17,7 +17,7 @@ from ..runtime.arguments import check_alike, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Spec
 
-# %% ../../nbs/interpolation/06_statistics.ipynb #1151356f
+# %% ../../nbs/interpolation/06_statistics.ipynb #e12fdf3a
 def _offsets(sizes: Sequence[int], steps: Tensor) -> Tensor:
     """The flat offset of every combination of `steps` along the axes."""
     total = steps.new_zeros(1)
@@ -67,7 +67,7 @@ _operator = register(
     shape=_shape,
     derivation=_derivation,
     check=lambda points, y, nodes, sizes, eps: check_inside("points", points, nodes.split(sizes)),
-    covers=lambda points, y, nodes, sizes, eps: len(sizes) <= 3 and points.numel() > 0,
+    has_kernel=lambda points, y, nodes, sizes, eps: len(sizes) <= 3 and points.numel() > 0,
     autocast=None,
 )
 

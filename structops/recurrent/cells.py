@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['var_lstm_cell', 'var_gru_cell', 'skip_lstm_cell', 'skip_gru_cell']
 
-# %% ../../nbs/recurrent/04_cells.ipynb #f33709e1
+# %% ../../nbs/recurrent/04_cells.ipynb #b5b15f2c
 from typing import Any
 
 from torch import Tensor
 
 from .arguments import gate_sizes, in_working_precision, named_state
-from .layer import handed_over, run_layer
+from .layer import as_output, run_layer
 from .shared import has_repeats, run_shared
 from .through_time import Layer
 from ..runtime.arguments import common_batch, shape_error
 from ..runtime.traceable import traceable
 
-# %% ../../nbs/recurrent/04_cells.ipynb #cae0df94
+# %% ../../nbs/recurrent/04_cells.ipynb #6c3ea28b
 _OPTIONAL = "b_ih", "b_hh", "noise_in", "noise_hidden"
 
 
@@ -63,7 +63,7 @@ def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> 
     output, new_c = run(Layer(x[None], h, c=c[0] if c else None, **tensors))
     new_h = output.squeeze(0)
     new_h = new_h.clone() if new_h.dtype is dtype else new_h.to(dtype)  # a tensor of its own
-    return (new_h, handed_over(new_c, dtype)) if c else new_h
+    return (new_h, as_output(new_c, dtype)) if c else new_h
 
 # %% ../../nbs/recurrent/04_cells.ipynb #cf851f79
 @traceable

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Noise', 'PARAMETERS', 'Cell', 'bernoulli_noise', 'Stack']
 
-# %% ../../nbs/recurrent/06_stack.ipynb #23a72c24
+# %% ../../nbs/recurrent/06_stack.ipynb #75bb1f29
 import math
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .arguments import in_working_precision, named_state
-from .layer import handed_over, run_layer
+from .layer import as_output, run_layer
 from .sequences import checked_mask
 from .shared import has_repeats, run_shared
 from .through_time import Layer
@@ -69,7 +69,7 @@ def bernoulli_noise(p: float, batch: tuple[int, ...], weight: Tensor) -> Tensor 
     draw = torch.rand(weight.shape[0], *batch, weight.shape[1], dtype=dtype, device=weight.device)
     return (draw >= p).to(dtype) * (1 / (1 - p) if p < 1 else 0)
 
-# %% ../../nbs/recurrent/06_stack.ipynb #22823434
+# %% ../../nbs/recurrent/06_stack.ipynb #3a278041
 class Stack(nn.Module):
     """Layers of cells with `gates` gates, which see an earlier output too if it `skips`."""
 
@@ -212,7 +212,7 @@ class Stack(nn.Module):
             if len(outputs) == sides:
                 x, outputs = torch.cat(outputs, -1) if sides == 2 else output, []
         h_n = rounded(torch.stack(last_h), dtype)
-        x = handed_over(x, dtype) if sides == 1 else rounded(x, dtype)
+        x = as_output(x, dtype) if sides == 1 else rounded(x, dtype)
         return x, (h_n, rounded(torch.stack(last_c), dtype)) if lstm else h_n
 
     def _step(self, input: Any, hx: Any, hidden_skip: Any, mask: Any) -> tuple[Tensor, Any]:

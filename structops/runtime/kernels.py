@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Kernels']
 
-# %% ../../nbs/runtime/07_kernels.ipynb #540cd4da
+# %% ../../nbs/runtime/07_kernels.ipynb #15ece16e
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,7 +70,7 @@ class Kernels:
         self._arity, self._outputs = arity, outputs
 
     def _wanted(self, args: Sequence[Any], choice: str) -> bool:
-        return choice != "torch" and (self.rules.covers is None or self.rules.covers(*args))
+        return choice != "torch" and (self.rules.has_kernel is None or self.rules.has_kernel(*args))
 
     def native(self, name: str, args: Sequence[Any], choice: str) -> Kernel | None:
         """The kernel of that name for the operator's `args`, or `None` to run pure torch."""
@@ -158,7 +158,9 @@ class Kernels:
                 got = f"{tuple(tensor.shape)}, {tensor.dtype}"
                 raise ValueError(f"grad and output must be {tuple(shape)}, {dtype}, got {got}")
         needs = [
-            bool(values[-2] >> bit & 1) and i not in self.rules.inert and _is_number(args[i])
+            bool(values[-2] >> bit & 1)
+            and i not in self.rules.non_differentiable
+            and _is_number(args[i])
             for bit, i in enumerate(self.rules.tensors)
         ]
         return grads, args, outputs, needs

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['full_matmul']
 
-# %% ../../nbs/runtime/15_products.ipynb #c9249bb9
+# %% ../../nbs/runtime/15_products.ipynb #55ea2fe7
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -76,7 +76,7 @@ _operator = register(
     derivation=_product,
     backward=_backward,
     jvp=lambda da, db, a, b: _matmul(da, b) + _matmul(a, db),
-    covers=lambda a, b: False,
+    has_kernel=lambda a, b: False,
     autocast=None,
     onnx=torch.matmul,
 )

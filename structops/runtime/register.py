@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/runtime/08_register.ipynb #9246a0ab
+# %% ../../nbs/runtime/08_register.ipynb #9571490c
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ class Operator:
         self.arguments = [argument.split() for argument in arguments.split(", ")]
         kinds, outputs = [kind for kind, _ in self.arguments], results.count("Tensor")
         tensors = tuple(i for i, kind in enumerate(kinds) if kind in ("Tensor", "Tensor?"))
-        for role in ("inert", "unread"):
+        for role in ("non_differentiable", "shape_only"):
             rules[role] = tuple(i for i in tensors if self.arguments[i][1] in rules[role])
         self.autocast, self.rules = autocast, Rules(tensors, **rules)
         self.onnx_rules = replace(self.rules, derivation=onnx or self.rules.derivation)
@@ -167,7 +167,7 @@ class Operator:
         with below_autograd():
             return self.op(*args)
 
-# %% ../../nbs/runtime/08_register.ipynb #28ba0c28
+# %% ../../nbs/runtime/08_register.ipynb #f3989b84
 class _HandDerived(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Operator, bool], *args: Any) -> Any:
@@ -198,16 +198,16 @@ class _HandDerived(torch.autograd.Function):
         (args, outputs), needs = rules.restore(ctx), rules.needs(ctx)
         recorded = None if choice else outputs.pop()
         if rules.backward is None or torch.is_grad_enabled() or in_transform() or in_forward_mode():
-            return rules.placed(rules.gradients(grads, args, outputs, needs), len(args))
+            return rules.for_each_input(rules.gradients(grads, args, outputs, needs), len(args))
         values = (*grads, *args, *outputs, sum([need << i for i, need in enumerate(needs)]))
         plain = choice and kinds == {Tensor} and nothing_intercepts(values)
         found = k.shortcut(k.vjp_name, values, args, choice) if plain else None
         if found is None:
             with backend(choice or current_backend()):
                 found = operator.vjp(*values, recorded)
-        return rules.placed(as_tuple(found), len(args))
+        return rules.for_each_input(as_tuple(found), len(args))
 
-# %% ../../nbs/runtime/08_register.ipynb #5db8f7cc
+# %% ../../nbs/runtime/08_register.ipynb #7a831883
 def register(
     schema: str,
     *,
@@ -217,10 +217,10 @@ def register(
     backward: Callable[..., Gradients] | None = None,
     jvp: Callable[..., Any] | None = None,
     saves_outputs: bool = False,
-    covers: Callable[..., bool] | None = None,
+    has_kernel: Callable[..., bool] | None = None,
     check: Callable[..., None] | None = None,
-    inert: Sequence[str] = (),
-    unread: Sequence[str] = (),
+    non_differentiable: Sequence[str] = (),
+    shape_only: Sequence[str] = (),
     takes_none: bool = False,
     autocast: Autocast = "product",
     onnx: Callable[..., Any] | None = None,
@@ -246,9 +246,9 @@ def register(
         backward=backward,
         jvp=jvp,
         saves_outputs=saves_outputs,
-        covers=covers,
+        has_kernel=has_kernel,
         check=check,
-        inert=inert,
-        unread=unread,
+        non_differentiable=non_differentiable,
+        shape_only=shape_only,
         takes_none=takes_none,
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Spec', 'Gradients', 'as_tuple', 'from_tuple', 'autocast_device', 'without_autocast', 'Rules']
 
-# %% ../../nbs/runtime/06_rules.ipynb #6abbdb6a
+# %% ../../nbs/runtime/06_rules.ipynb #fad4959a
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -64,10 +64,10 @@ class Rules:
     backward: Callable[..., Gradients] | None
     jvp: Callable[..., Any] | None
     saves_outputs: bool
-    covers: Callable[..., bool] | None = None
+    has_kernel: Callable[..., bool] | None = None
     check: Callable[..., None] | None = None
-    inert: tuple[int, ...] = ()
-    unread: tuple[int, ...] = ()
+    non_differentiable: tuple[int, ...] = ()
+    shape_only: tuple[int, ...] = ()
     takes_none: bool = False
 
     def _rounded(self, outputs: Sequence[Tensor], specs: list[Spec]) -> Any:
@@ -117,7 +117,7 @@ class Rules:
         ctx.rules = self
         ctx.options = [None if i in self.tensors else arg for i, arg in enumerate(args)]
         saved = [
-            args[i].new_zeros(()).expand_as(args[i]) if i in self.unread else args[i]
+            args[i].new_zeros(()).expand_as(args[i]) if i in self.shape_only else args[i]
             for i in self.tensors
         ]
         if self.saves_outputs:
@@ -134,16 +134,18 @@ class Rules:
 
     def needs(self, ctx: Any) -> list[bool]:
         """Which gradients are wanted, of a function whose first argument is not the operator's."""
-        return [ctx.needs_input_grad[1 + i] and i not in self.inert for i in self.tensors]
+        return [
+            ctx.needs_input_grad[1 + i] and i not in self.non_differentiable for i in self.tensors
+        ]
 
-    def placed(self, gradients: Gradients, count: int) -> Gradients:
+    def for_each_input(self, gradients: Gradients, count: int) -> Gradients:
         """The gradients as such a function returns them, if the operator has `count` arguments."""
         found: list[Tensor | None] = [None] * (1 + count)
         for i, gradient in zip(self.tensors, gradients, strict=True):
             found[1 + i] = gradient
         return tuple(found)
 
-# %% ../../nbs/runtime/06_rules.ipynb #4c35053c
+# %% ../../nbs/runtime/06_rules.ipynb #2f3d9c4c
 class _OwnRules(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -162,7 +164,9 @@ class _OwnRules(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         rules: Rules = ctx.rules
         args, outputs = rules.restore(ctx)
-        return rules.placed(rules.gradients(grads, args, outputs, rules.needs(ctx)), len(args))
+        return rules.for_each_input(
+            rules.gradients(grads, args, outputs, rules.needs(ctx)), len(args)
+        )
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:

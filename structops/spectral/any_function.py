@@ -116,7 +116,7 @@ def _may_be_differentiated(values: Tensor) -> bool:
         return torch.is_grad_enabled() or in_export()
     return may_be_differentiated(values)
 
-# %% ../../nbs/spectral/05_any_function.ipynb #3e20270d
+# %% ../../nbs/spectral/05_any_function.ipynb #46add7e4
 def _off_diagonal(K: Tensor) -> Tensor:
     return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
 
@@ -161,8 +161,8 @@ _compose = register(
     derivation=lambda M, images, V, *_: compose(V, images),
     backward=_backward,
     jvp=_jvp,
-    covers=lambda *args: False,
-    inert=("vectors", "slopes", "values"),
+    has_kernel=lambda *args: False,
+    non_differentiable=("vectors", "slopes", "values"),
     autocast="float32",
 )
 

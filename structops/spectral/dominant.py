@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dominant', 'high_power', 'converge', 'resolve', 'converge_backward']
 
-# %% ../../nbs/spectral/13_dominant.ipynb #758dffce
+# %% ../../nbs/spectral/13_dominant.ipynb #d989586d
 import math
 
 import torch
@@ -20,7 +20,7 @@ from structops.spectral.power import (
     iterate,
     normalise,
     outer_sum,
-    power_covers,
+    power_has_kernel,
     power_shape,
     reject,
     shared_dims,
@@ -100,7 +100,7 @@ def converge(M: Tensor, start: Tensor) -> Tensor:
     v: Tensor = _opaque_converge(M.detach()[(None,) * (start.dim() + 1 - M.dim())], start.detach())
     return v
 
-# %% ../../nbs/spectral/13_dominant.ipynb #d1171680
+# %% ../../nbs/spectral/13_dominant.ipynb #6f00e3f9
 def resolve(M: Tensor, v: Tensor, g: Tensor) -> Tensor:
     """(I − P M / λ)⁻¹ P g / λ, or zero if λ is."""
     one = v
@@ -131,7 +131,7 @@ dominant = register(
     backward=converge_backward,
     jvp=lambda d_M, _, M, start, v: resolve(M, v, times(d_M, v)),
     saves_outputs=True,
-    covers=lambda M, v: M.shape[-1] <= LARGEST_HELD and power_covers(M, v),
+    has_kernel=lambda M, v: M.shape[-1] <= LARGEST_HELD and power_has_kernel(M, v),
     autocast="float32",
     onnx=cannot("power_iteration", "the number of its steps depends on the data. Give num_iter."),
 )

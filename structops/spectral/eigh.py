@@ -187,7 +187,7 @@ def decompose_jvp(
     zero = singular_zero(lost, M)
     return d_values + zero[..., 0], V @ _quotients(X, gaps, lost & noise, lost) + zero
 
-# %% ../../nbs/spectral/03_eigh.ipynb #13d8e27e
+# %% ../../nbs/spectral/03_eigh.ipynb #c77ab550
 def _shape(
     matrix: Tensor, num_terms: int, slack: float, rounding: float, _: float | None
 ) -> list[Spec]:
@@ -221,7 +221,7 @@ decomposition = register(
     backward=decompose_backward,
     jvp=decompose_jvp,
     saves_outputs=True,
-    covers=is_small,
+    has_kernel=is_small,
     check=_check,
     takes_none=True,
     autocast="float32",

@@ -113,7 +113,7 @@ def _first(
         return projector_derivative(values, V, k, change)
     return daleckii_krein(V, slopes(arguments_of(values, V, f, eps, *rest), f), change)
 
-# %% ../../nbs/spectral/04_functions.ipynb #04776d3e
+# %% ../../nbs/spectral/04_functions.ipynb #642737b3
 _CURVATURES = ((-1 / 4, -1.5), (3 / 4, -2.5), (-1, -2), (0, 0))  # f″(x) = c xᵖ
 
 
@@ -163,7 +163,7 @@ _FIRST = Rules(
     backward=_first_backward,
     jvp=_first_jvp,
     saves_outputs=False,
-    inert=(2, 3),
+    non_differentiable=(2, 3),
 )
 
 
@@ -172,7 +172,7 @@ def _derivative(change: Tensor, M: Tensor, *rest: Any) -> Tensor:
         return _FIRST.differentiable((change, M, *rest))  # type: ignore[no-any-return]
     return _first(change, M, *rest)
 
-# %% ../../nbs/spectral/04_functions.ipynb #9b2428c1
+# %% ../../nbs/spectral/04_functions.ipynb #f5fd2bee
 _map = register(
     "spectral_map(Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, "
     "float slack, bool trusted) -> Tensor",
@@ -181,8 +181,8 @@ _map = register(
     derivation=_forward,
     backward=lambda *args, needs: (_derivative(*args), None, None),
     jvp=lambda d_M, _, __, *args: _derivative(d_M, *args),
-    covers=is_small,
-    inert=("values", "vectors"),
+    has_kernel=is_small,
+    non_differentiable=("values", "vectors"),
     autocast="float32",
 )
 

@@ -103,7 +103,7 @@ def iterate_jvp(d_M: Tensor, d_v: Tensor, M: Tensor, vector: Tensor, num_iter: i
         d_v = torch.where(r == 0, d_v, r * reject(change, v))
     return d_v
 
-# %% ../../nbs/spectral/01_power.ipynb #b2144ade
+# %% ../../nbs/spectral/01_power.ipynb #80bd638a
 MOST_STEPS = 2**24
 
 
@@ -118,7 +118,7 @@ def power_shape(matrix: Tensor, vector: Tensor, num_iter: int = 1, *_: bool) -> 
     return [(vector.shape, vector.dtype)]
 
 
-def power_covers(matrix: Tensor, vector: Tensor, num_iter: int = 1, *_: bool) -> bool:
+def power_has_kernel(matrix: Tensor, vector: Tensor, num_iter: int = 1, *_: bool) -> bool:
     """Whether the kernels take this call. They copy a shared matrix, so only a small job may."""
     n, copied = matrix.shape[-1], matrix.shape[:-1] != vector.shape or not matrix.is_contiguous()
     if copied and vector.numel() * n * matrix.element_size() > max(
@@ -135,7 +135,7 @@ unrolled = register(
     derivation=iterate,
     backward=iterate_backward,
     jvp=iterate_jvp,
-    covers=power_covers,
+    has_kernel=power_has_kernel,
     autocast="float32",
 )
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['series', 'series_backward', 'series_jvp', 'power_iteration_once', 'power_iteration']
 
-# %% ../../nbs/spectral/02_series.ipynb #77894b63
+# %% ../../nbs/spectral/02_series.ipynb #596b5019
 import math
 
 import torch
@@ -23,7 +23,7 @@ from structops.spectral.power import (
     check_steps,
     iterate,
     outer_sum,
-    power_covers,
+    power_has_kernel,
     power_shape,
     reject,
     times,
@@ -63,7 +63,7 @@ def series_jvp(
     """The tangent whose transpose `series_backward` is."""
     return series(M, v, times(d_M, v), num_iter)
 
-# %% ../../nbs/spectral/02_series.ipynb #46d08371
+# %% ../../nbs/spectral/02_series.ipynb #0bd65907
 _at_the_result = register(
     "power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
     family="spectral",
@@ -72,7 +72,7 @@ _at_the_result = register(
     backward=series_backward,
     jvp=series_jvp,
     saves_outputs=True,
-    covers=power_covers,
+    has_kernel=power_has_kernel,
     autocast="float32",
 )
 

@@ -76,7 +76,7 @@ def script(path, body):
 def one_warning():
     """What two calls on a CUDA tensor warn of, having chosen the derivation."""
     tensor = SimpleNamespace(is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
-    rules = SimpleNamespace(tensors=(0,), covers=None)
+    rules = SimpleNamespace(tensors=(0,), has_kernel=None)
     native = partial(Kernels("toy_fill", "toy", rules, 1, 1).native, "toy_fill", [tensor])
     with pytest.warns(RuntimeWarning, match="no native toy kernels for CUDA") as warned:
         assert native("auto") is None and native("auto") is None and native("torch") is None
