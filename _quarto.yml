@@ -48,8 +48,6 @@ website:
       - docs/building.ipynb
       - section: Runtime
         contents: docs/runtime/*.ipynb
-      - section: Tools
-        contents: docs/tools/*.ipynb
 
 format:
   html:

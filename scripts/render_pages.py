@@ -37,7 +37,7 @@ def executed(path: Path) -> list[nbformat.NotebookNode]:
     """The cells that readers see, with their outputs, and without nbdev's directives."""
     skipped = set(get_config().tst_flags.split())
     os.chdir(path.parent)
-    shell, cells = CaptureShell(), []
+    shell, cells = CaptureShell(path), []
     for cell in nbformat.read(path, as_version=4).cells:
         if cell.cell_type == "code":
             directives = {name for name, _ in DIRECTIVE.findall(cell.source)}

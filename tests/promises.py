@@ -14,7 +14,7 @@ from catalogue import ADAPTED, CATALOGUE, WITH_STATISTICS, output, trained
 from packaging.version import Version
 
 import structops
-from structops.tools.cli import _parser
+from structops._cli.main import _parser
 
 SIGNATURES = Path(__file__).parent / "release" / "signatures.json"
 CHECKPOINTS = SIGNATURES.with_name("checkpoints")

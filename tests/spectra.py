@@ -2,8 +2,8 @@
 
 import torch
 
-from structops.tools.rows import Source
-from structops.tools.spectral_peers import rotations
+from structops._testing.rows import Source
+from structops._testing.spectral import rotations
 
 
 def randn(*shape, seed=1, device="cpu"):

@@ -12,10 +12,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from structops.tools.check import differentiate, relative_error
-from structops.tools.doctor import devices
-from structops.tools.rows import Source
-from structops.tools.table import OPERATORS
+from structops._testing.check import differentiate, relative_error
+from structops._testing.machine import devices
+from structops._testing.rows import Source
+from structops._testing.table import OPERATORS
 
 ROOT = Path(__file__).parent.parent
 ROWS = {row.title: row for row in OPERATORS}

@@ -10,9 +10,9 @@ import torch
 from support import ROWS, assert_agree, kernels_run_by, threads
 
 from structops import baddbmm
+from structops._testing.check import compare, differentiate
+from structops._testing.rows import Source
 from structops.runtime import loader
-from structops.tools.check import compare, differentiate
-from structops.tools.rows import Source
 
 
 def by_matmul(C, A, B, beta=1, alpha=1):

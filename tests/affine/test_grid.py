@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from support import ROWS, assert_agree, needs_jit, threads
 
 from structops import affine_grid
+from structops._testing.check import compare, differentiate
+from structops._testing.rows import Source
 from structops.nn import LegacyAffineGrid
-from structops.tools.check import compare, differentiate
-from structops.tools.rows import Source
 
 SIZES = [(1, 1), (1, 9), (9, 1), (17, 33), (2, 1100), (1, 1, 1), (3, 1, 5), (4, 19, 6)]
 

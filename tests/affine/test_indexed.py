@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from structops import index_linear
+from structops._testing.check import compare, differentiate
+from structops._testing.rows import Source
 from structops.nn import IndexLinear
-from structops.tools.check import compare, differentiate
-from structops.tools.rows import Source
 
 V, E = 11, 5
 

@@ -13,10 +13,10 @@ from support import assert_agree, kernels_run_by, needs_gpu
 from torch.optim import swa_utils
 
 from structops import nce_loss, sampled_softmax_loss
+from structops._testing.check import differentiate
+from structops._testing.rows import Source
 from structops.affine.sampled import draw_words, log_probability
 from structops.nn import SampledOutput
-from structops.tools.check import differentiate
-from structops.tools.rows import Source
 
 COUNTS = [50, 0, 30, 0.5, 18]
 each_loss = pytest.mark.parametrize("loss", ["nce", "sampled_softmax"])

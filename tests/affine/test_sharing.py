@@ -9,7 +9,7 @@ from allocation import peak_share
 from support import assert_agree
 
 from structops import affine_grid, baddbmm, index_linear, nce_loss, sampled_softmax_loss
-from structops.tools.check import differentiate
+from structops._testing.check import differentiate
 
 WHOLE, PARTS = (16, 32), [(), (16, 1), (32,)]
 MOST = 7  # where a copy for each sample would make it 16 or more

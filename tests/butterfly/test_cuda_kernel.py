@@ -8,8 +8,8 @@ from emulation import emulated
 from support import ROWS, assert_agree, deterministic, each_row_on, needs_gpu
 
 import structops
-from structops.tools.check import compare, differentiate
-from structops.tools.rows import COMPLEX, REAL, Source
+from structops._testing.check import compare, differentiate
+from structops._testing.rows import COMPLEX, REAL, Source
 
 UNTIED, TIED = ROWS["butterfly_multiply"], ROWS["butterfly_multiply_tied"]
 LEVELS, FACTOR = ROWS["butterfly_multiply_intermediate"], ROWS["butterfly_factor_mult"]

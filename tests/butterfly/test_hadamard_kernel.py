@@ -5,8 +5,8 @@ import torch
 from support import ROWS, assert_agree
 
 from structops import hadamard_transform
-from structops.tools.check import compare
-from structops.tools.rows import Source
+from structops._testing.check import compare
+from structops._testing.rows import Source
 
 ROW = ROWS["hadamard_transform"]
 

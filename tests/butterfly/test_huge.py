@@ -5,7 +5,7 @@ import torch
 from support import assert_agree, needs_gpu
 
 import structops
-from structops.tools.rows import Source
+from structops._testing.rows import Source
 
 
 @pytest.mark.full

@@ -5,10 +5,10 @@ import torch
 from support import ROWS, assert_agree, threads
 
 import structops
-from structops.tools.check import compare, differentiate
-from structops.tools.fresh import peak_bytes
-from structops.tools.rows import Source
-from structops.tools.table import cases_of
+from structops._bench.fresh import peak_bytes
+from structops._bench.table import cases_of
+from structops._testing.check import compare, differentiate
+from structops._testing.rows import Source
 
 UNTIED, TIED = ROWS["butterfly_multiply"], ROWS["butterfly_multiply_tied"]
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]

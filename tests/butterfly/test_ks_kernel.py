@@ -5,8 +5,8 @@ import torch
 from support import ROWS, assert_agree, kernels_run_by, needs_gpu, threads
 
 from structops import ks_multiply
-from structops.tools.check import compare, differentiate
-from structops.tools.rows import Source
+from structops._testing.check import compare, differentiate
+from structops._testing.rows import Source
 
 ROW = ROWS["ks_multiply"]
 PATTERNS = {

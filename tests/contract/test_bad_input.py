@@ -8,9 +8,9 @@ import torch
 from support import each_row, positions, private_calls, sample, substitute
 
 import structops
+from structops._testing.check import map_tensors
+from structops._testing.rows import BadCall, Source
 from structops.runtime.loader import find_kernel
-from structops.tools.check import map_tensors
-from structops.tools.rows import BadCall, Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 

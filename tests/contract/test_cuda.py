@@ -16,8 +16,8 @@ from support import (
     sample,
 )
 
+from structops._testing.check import compare, differentiate, map_tensors, on_device
 from structops.runtime.rules import as_tuple
-from structops.tools.check import compare, differentiate, map_tensors, on_device
 
 each_row = each_row_on("cuda")
 

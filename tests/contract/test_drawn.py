@@ -4,8 +4,8 @@ import pytest
 from layouts import LAYOUTS
 from support import each_row
 
-from structops.tools.check import compare, map_tensors, scales_for
-from structops.tools.rows import Source
+from structops._testing.check import compare, map_tensors, scales_for
+from structops._testing.rows import Source
 
 given = pytest.importorskip("hypothesis").given
 st = pytest.importorskip("hypothesis.strategies")

@@ -15,8 +15,8 @@ from support import (
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
+from structops._testing.check import differentiate, map_tensors
 from structops.runtime.rules import as_tuple
-from structops.tools.check import differentiate, map_tensors
 
 
 def leaves(row, dtype):

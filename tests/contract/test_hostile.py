@@ -8,11 +8,11 @@ from layouts import LAYOUTS
 from support import each_row_on, positions, private_calls, substitute
 
 import structops
+from structops._testing.check import differentiate
+from structops._testing.rows import COMPLEX, REAL, Source
+from structops._testing.table import OPERATORS
 from structops.runtime.loader import find_kernel
 from structops.runtime.rules import as_tuple
-from structops.tools.check import differentiate
-from structops.tools.rows import COMPLEX, REAL, Source
-from structops.tools.table import OPERATORS
 
 given = pytest.importorskip("hypothesis").given
 st = pytest.importorskip("hypothesis.strategies")

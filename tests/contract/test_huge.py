@@ -4,10 +4,10 @@ import pytest
 import torch
 from support import HARDWARE, assert_agree, each_row_on, positions, substitute
 
+from structops._testing.check import differentiate
+from structops._testing.rows import Source
+from structops._testing.table import OPERATORS
 from structops.runtime.rules import as_tuple
-from structops.tools.check import differentiate
-from structops.tools.rows import Source
-from structops.tools.table import OPERATORS
 
 PERIOD = 7  # a wrapped offset lands on a different sample
 

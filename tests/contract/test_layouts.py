@@ -4,8 +4,8 @@ import torch
 from layouts import CHANGING, LAYOUTS
 from support import assert_agree, each_row, each_row_in, positions, sample
 
+from structops._testing.check import differentiate, map_tensors
 from structops.runtime.rules import as_tuple
-from structops.tools.check import differentiate, map_tensors
 
 
 def materialised(x):

@@ -9,8 +9,8 @@ import pytest
 import torch
 from support import each_row_on, sample
 
-from structops.tools.check import differentiate
-from structops.tools.rows import Source
+from structops._testing.check import differentiate
+from structops._testing.rows import Source
 
 
 class Heap(ctypes.Structure):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import assert_agree, needs_gpu
 
-from structops.tools.table import MODULES
+from structops._testing.table import MODULES
 
 pytestmark = pytest.mark.parametrize("row", MODULES, ids=lambda row: row.title)
 

@@ -8,8 +8,8 @@ import torch
 from support import ROWS, assert_agree, each_row_in, sample
 
 import structops
-from structops.tools.check import Yardstick, compare, differentiate, scales_for
-from structops.tools.rows import Source
+from structops._testing.check import Yardstick, compare, differentiate, scales_for
+from structops._testing.rows import Source
 
 # Of the result's largest element. Half precision has no finer steps.
 SLIGHTLY = {torch.float64: 1e-11, torch.float32: 1e-4, torch.float16: 2**-8, torch.bfloat16: 2**-5}

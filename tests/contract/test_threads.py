@@ -8,7 +8,7 @@ import torch
 from support import assert_agree, each_row, each_row_in, environment, python, sample, threads
 
 import structops
-from structops.tools.check import differentiate
+from structops._testing.check import differentiate
 
 
 @each_row_in(torch.float32, torch.complex128, on=["cpu"])
@@ -41,9 +41,9 @@ def test_several_python_threads(row):
 
 PRELUDE = """
 import os, torch
-from structops.tools.check import differentiate
-from structops.tools.rows import Source
-from structops.tools.table import OPERATORS
+from structops._testing.check import differentiate
+from structops._testing.rows import Source
+from structops._testing.table import OPERATORS
 
 def draw(index, batch=64, largest=1024):
     source = Source(torch.float64, (batch,), largest, choose=lambda options: options[-1])

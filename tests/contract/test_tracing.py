@@ -16,10 +16,10 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import structops
+from structops._testing.check import differentiate
+from structops._testing.rows import Source
+from structops._testing.table import OPERATORS
 from structops.runtime.traced import FUNCTIONS
-from structops.tools.check import differentiate
-from structops.tools.rows import Source
-from structops.tools.table import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"

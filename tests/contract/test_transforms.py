@@ -20,9 +20,9 @@ from support import (
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, jacrev, jvp, vmap
 
+from structops._testing.check import differentiate, map_tensors, on_device
+from structops._testing.table import OPERATORS
 from structops.runtime.rules import as_tuple
-from structops.tools.check import differentiate, map_tensors, on_device
-from structops.tools.table import OPERATORS
 
 # The transforms end in the same kernels whatever the device, so the emulator would add nothing.
 each_row = each_row_on(*HARDWARE)
@@ -112,9 +112,9 @@ def test_inductor(row):
 def test_a_compiled_call_can_be_the_first_of_a_process(row):
     code = f"""
 import torch
-from structops.tools.check import differentiate
-from structops.tools.rows import Source
-from structops.tools.table import OPERATORS
+from structops._testing.check import differentiate
+from structops._testing.rows import Source
+from structops._testing.table import OPERATORS
 [row] = [row.on({row.device!r}) for row in OPERATORS if row.title == {row.title!r}]
 args = row.sample(Source(torch.float64))
 found, grads = differentiate(torch.compile(row.function, fullgraph=True, backend="aot_eager"), args)

@@ -17,8 +17,7 @@ from support import (
 )
 
 import structops
-from structops.runtime.rules import as_tuple
-from structops.tools.check import (
+from structops._testing.check import (
     Yardstick,
     compare,
     differentiate,
@@ -26,7 +25,8 @@ from structops.tools.check import (
     map_tensors,
     scales_for,
 )
-from structops.tools.rows import Source
+from structops._testing.rows import Source
+from structops.runtime.rules import as_tuple
 
 
 @each_row_in()

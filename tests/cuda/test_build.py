@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from structops._cli import commands, doctor
+from structops._cli.main import main
 from structops.runtime import loader
 from structops.runtime.cuda import CudaTarget, architectures, find_nvcc
 from structops.runtime.kernels import Kernels
 from structops.runtime.toolchain import BuildError
-from structops.tools import cli, doctor
 
 A100, A40, H100 = (8, 0), (8, 6), (9, 0)
 
@@ -48,7 +49,7 @@ def home(gpus, tmp_path, monkeypatch):
     monkeypatch.setenv("STRUCTOPS_PREBUILT_DIR", str(home / "prebuilt"))
     for module in (loader, doctor):
         monkeypatch.setattr(module, "CudaTarget", partial(CudaTarget, root=home / "csrc"))
-    for module in (cli, doctor):
+    for module in (commands, doctor):
         monkeypatch.setattr(module, "families", lambda: ["toy"])
     monkeypatch.setattr(loader, "_failures", {})
     monkeypatch.setattr(torch.ops, "loaded_libraries", set())
@@ -116,10 +117,10 @@ def test_it_is_built_once_and_again_for_a_new_source_or_gpu(nvcc, home, gpus, ca
 
 def test_a_prebuilt_library_serves_the_gpus_that_it_covers(nvcc, home, gpus, monkeypatch, capsys):
     gpus.clear()
-    assert cli.main(["build", "--device", "cuda"]) == 1
+    assert main(["build", "--device", "cuda"]) == 1
     assert "Name yours in TORCH_CUDA_ARCH_LIST" in capsys.readouterr().err
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
-    assert cli.main(["build", "--device", "cuda"]) == 0
+    assert main(["build", "--device", "cuda"]) == 0
     [library] = (home / "prebuilt").glob("*.so")
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     monkeypatch.setenv("CUDA_HOME", str(home))  # where there is no nvcc
@@ -135,7 +136,7 @@ def test_a_prebuilt_library_serves_the_gpus_that_it_covers(nvcc, home, gpus, mon
 def test_without_nvcc(home, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_HOME", str(home))
     assert "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]==13.0.*'" in one_warning()
-    assert cli.main(["doctor"]) == 1
+    assert main(["doctor"]) == 1
     report = " ".join(capsys.readouterr().out.split())
     assert "nvcc FIX nvcc was not found" in report and "1 × A pretended GPU" in report
 

@@ -22,7 +22,7 @@ def build(cuda_version, link_flags, monkeypatch, tmp_path):
 def test_it_compiles_cleanly_and_loads(family, build):
     code = f"""
 import torch
-from structops.tools.table import rows_of
+from structops._testing.table import rows_of
 torch.ops.load_library({str(build(CudaTarget(family, "sm80_sm90")))!r})
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 names = [name for row in rows_of({family!r}) for name in row.kernels]

@@ -7,10 +7,10 @@ import pytest
 from emulation import emulated
 from support import ROWS, sample
 
+from structops._testing.check import compare
+from structops._testing.table import rows_of
 from structops.runtime.cuda import CudaTarget
 from structops.runtime.toolchain import families
-from structops.tools.check import compare
-from structops.tools.table import rows_of
 
 BARRIER = "__syncthreads();"
 ROOT = CudaTarget("butterfly", "emulated").root

@@ -288,7 +288,7 @@ def test_too_many_nodes_or_steps():
 
 
 def test_gpytorch_is_needed_for_gp_alone():
-    code = "import sys; sys.modules['gpytorch'] = None; import structops.tools.cli, structops.gp"
+    code = "import sys; sys.modules['gpytorch'] = None; import structops._cli.main, structops.gp"
     assert "structops.gp needs GPyTorch" in python("-c", code, status=1).stderr
 
 

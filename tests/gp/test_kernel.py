@@ -7,7 +7,7 @@ import torch
 from support import assert_agree
 from torch.testing import assert_close
 
-from structops.tools.gp_cases import exact_gp
+from structops._testing.gp import exact_gp
 
 gpytorch = pytest.importorskip("gpytorch")
 from gpytorch import kernels  # noqa: E402

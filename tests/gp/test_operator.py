@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import assert_agree, kernels_run_by
 
-from structops.tools.interpolation_rows import dense, sparse
-from structops.tools.rows import Source
+from structops._testing.interpolation import dense, sparse
+from structops._testing.rows import Source
 
 pytest.importorskip("gpytorch")
 from linear_operator import operators

@@ -11,10 +11,10 @@ from torch.testing import assert_close
 
 import structops
 from structops import cubic_interpolation, interp_matmul
+from structops._testing.check import differentiate
+from structops._testing.interpolation import dense, keys_matrix
+from structops._testing.rows import Source
 from structops.interpolation.statistics import band_indices, cubic_statistics
-from structops.tools.check import differentiate
-from structops.tools.interpolation_rows import dense, keys_matrix
-from structops.tools.rows import Source
 
 AXES = [(-1, 2, 7), (0.1, 0.3, 4), (100, 105, 5), (0, 1, 4), (0, 2, 4)]
 

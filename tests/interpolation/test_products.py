@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import structops
 from structops import interp_matmul, interp_t_matmul
-from structops.tools.check import compare, differentiate
-from structops.tools.interpolation_rows import sparse
-from structops.tools.rows import Source
+from structops._testing.check import compare, differentiate
+from structops._testing.interpolation import sparse
+from structops._testing.rows import Source
 
 GATHER, SCATTER, BOTH = (ROWS[f"interp{name}_matmul"] for name in ("", "_t", "olated"))
 

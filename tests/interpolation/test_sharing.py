@@ -11,7 +11,7 @@ from support import ROWS, assert_agree, deterministic, threads
 
 import structops
 from structops import interp_matmul, interp_t_matmul, interpolated_matmul
-from structops.tools.check import differentiate, in_double
+from structops._testing.check import differentiate, in_double
 
 GATHER, SCATTER, BOTH = (ROWS[f"interp{name}_matmul"] for name in ("", "_t", "olated"))
 WHOLE, PARTS = (8, 16), [(), (8, 1)]

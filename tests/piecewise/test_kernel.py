@@ -8,9 +8,9 @@ from emulation import emulated
 from support import ROWS, assert_agree, deterministic, needs_gpu, threads
 
 import structops
-from structops.tools.check import compare, differentiate
-from structops.tools.piecewise_rows import draw
-from structops.tools.rows import REAL, Source
+from structops._testing.check import compare, differentiate
+from structops._testing.piecewise import draw
+from structops._testing.rows import REAL, Source
 
 ROW = ROWS["learned_nonlin"]
 

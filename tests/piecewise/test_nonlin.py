@@ -8,9 +8,9 @@ from support import EVERYWHERE, ROWS, assert_agree, each_row_on
 
 import structops
 from structops import learned_nonlin
-from structops.tools.check import differentiate
-from structops.tools.piecewise_rows import draw
-from structops.tools.rows import Source
+from structops._testing.check import differentiate
+from structops._testing.piecewise import draw
+from structops._testing.rows import Source
 
 pytestmark = [
     each_row_on(*EVERYWHERE, rows=[ROWS["learned_nonlin"]]),

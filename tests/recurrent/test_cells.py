@@ -6,7 +6,7 @@ import pytest
 from support import ROWS, assert_agree, sample, substitute
 
 import structops
-from structops.tools.check import differentiate
+from structops._testing.check import differentiate
 
 NAMES = ["var_lstm_cell", "var_gru_cell", "skip_lstm_cell", "skip_gru_cell"]
 

@@ -8,11 +8,11 @@ from emulation import emulated
 from support import ROWS, PrivateCalls, assert_agree, threads
 
 import structops
+from structops._testing.check import compare, differentiate
+from structops._testing.recurrent import draw
+from structops._testing.rows import Source
 from structops.recurrent.layer import run_layer
 from structops.recurrent.through_time import Layer
-from structops.tools.check import compare, differentiate
-from structops.tools.recurrent_rows import draw
-from structops.tools.rows import Source
 
 KINDS = {"LSTM": (True, False), "GRU": (False, False)}
 KINDS |= {"SkipLSTM": (True, True), "SkipGRU": (False, True)}

@@ -76,7 +76,9 @@ def test_importing_builds_nothing_and_imports_no_extras(tmp_path):
         "rich",
         "filelock",
         "torch._dynamo",
-        "structops.tools",
+        "structops._testing",
+        "structops._bench",
+        "structops._cli",
     )
     assert "structops" in added and not [name for name in added if name.startswith(unwanted)]
     assert not list(tmp_path.iterdir())

@@ -7,11 +7,11 @@ import torch
 from support import FIRST_OF_KERNELS, each_row_on, private_calls, sample, substitute
 
 import structops
+from structops._testing.check import differentiate
 from structops.runtime import loader
 from structops.runtime.kernels import Kernels
 from structops.runtime.register import Operator
 from structops.runtime.rules import Rules
-from structops.tools.check import differentiate
 
 FAULT = "CUDA error in a structops kernel: an illegal memory access was encountered"
 each_row = each_row_on("cpu", rows=[row for row in FIRST_OF_KERNELS if not row.plain])

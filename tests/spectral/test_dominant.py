@@ -10,7 +10,7 @@ from support import assert_agree, kernels_run_by
 from torch.testing import assert_close
 
 from structops import power_iteration, power_iteration_once, top_eigh
-from structops.tools.check import differentiate
+from structops._testing.check import differentiate
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 

@@ -9,7 +9,7 @@ from spectra import randn, with_spectrum
 from support import assert_agree, needs_gpu
 
 import structops
-from structops.tools.check import differentiate
+from structops._testing.check import differentiate
 
 pytestmark = pytest.mark.fuzz
 SYMMETRIC = [

@@ -10,8 +10,8 @@ from support import assert_agree
 from torch import nn
 from torch.testing import assert_close
 
+from structops._testing.check import differentiate
 from structops.nn import PCADenoise, ZCANorm
-from structops.tools.check import differentiate
 
 each_layer = pytest.mark.parametrize(
     "build", [ZCANorm, partial(PCADenoise, rank=5)], ids=["ZCANorm", "PCADenoise"]

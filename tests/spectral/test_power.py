@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import structops
 from structops import power_iteration, power_iteration_once, power_iteration_unstable
-from structops.tools import spectral_peers as peers
-from structops.tools.check import differentiate
+from structops._testing import spectral as peers
+from structops._testing.check import differentiate
 
 FILE = ROOT.parent / "shared" / "reference" / "spectral.pt"
 each_gradient = pytest.mark.parametrize("grad", ["unrolled", "series"])

@@ -1,0 +1,71 @@
+"""The families' benchmark cases: their contenders run, and do the same work."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from structops._bench import butterfly, gp
+from structops._bench.case import TRAINING
+from structops._bench.run import run_case
+from structops._bench.table import cases_of
+from structops.runtime.toolchain import families
+
+
+def find(family, table, label):
+    return next(c for c in cases_of(family) if c.table.startswith(table) and c.label == label)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("family", families())
+def test_a_family_has_distinct_cases_for_each_device(family, device):
+    cases = cases_of(family, device)
+    assert {case.device for case in cases} == {device}
+    assert len({(case.table, case.label) for case in cases}) == len(cases)
+
+
+@pytest.mark.parametrize(
+    ("family", "table", "label", "peers"),
+    [
+        ("spectral", "Spectral, (256", "top_eigh", {"torch"}),
+        ("interpolation", "Interpolation", "Wᵀ, 4 taps", {"CSR"}),
+        ("recurrent", "Recurrent", "(100, 8, 64), VarSkipGRU", {"loop", "torch"}),
+        ("affine", "baddbmm", "(10000, 4, 4, 4)", {"torch"}),
+    ],
+)
+def test_a_case_is_checked_and_timed(family, table, label, peers):
+    assert set(run_case(find(family, table, label), quick=True)["times"]) == {"structops", *peers}
+
+
+@pytest.mark.parametrize(
+    ("table", "label", "atol"),
+    [
+        ("Growth", "factor (256, 1024)", 1e-4),
+        ("hadamard_transform", "(256, 4096)", 1e-3),
+        ("ks_multiply", "(64, 4, 4, 2)", 1e-3),
+    ],
+)
+def test_the_butterfly_peers_agree(table, label, atol):
+    case = find("butterfly", table, label)
+    contenders = case.contenders()
+    expected = [contenders[name]() for name in case.agree]
+    assert expected
+    for each in expected:
+        torch.testing.assert_close(contenders["structops"](), each, atol=atol, rtol=1e-4)
+
+
+def test_monarch_and_its_dense_peer_have_one_gradient():
+    contenders = butterfly._monarch(TRAINING, "cpu", 5, 30, 50)
+    torch.testing.assert_close(contenders["structops"]()[0], contenders["nn.Linear"]()[0])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")  # from the stock operator
+def test_both_gaussian_processes_have_one_loss():
+    pytest.importorskip("gpytorch")
+    steps = gp._training_step(partial(gp.line, 500))
+    assert abs(steps["structops"]() - steps["stock"]()) < 0.01
+
+
+def test_the_terrain_is_split_in_two():
+    (x, y), (_, others) = gp.terrain(1000)
+    assert x.shape == (1000, 2) and len(y) + len(others) == 344 * 403
