@@ -202,6 +202,7 @@ def interpolation(ax: Axes) -> str:
     ax.set(xlabel="the map of the Jacksboro fault")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # GPyTorch's, on its sparse tensors
+        # By default GPyTorch stops its conjugate gradients early, so its map is a little off.
         return compete("From the data to the map", ours, stock, "GPyTorch", limit=0.05)
 
 

@@ -5,7 +5,7 @@ from support import environment, python
 # torch and its dependencies are imported first, since they have their own ways on each system.
 AS_ON_WINDOWS = """
 import importlib, os, pkgutil, sys, warnings
-import rich.console, rich.progress, torch, torch._dynamo
+import matplotlib.figure, rich.console, rich.progress, torch, torch._dynamo
 if importlib.util.find_spec("gpytorch"):
     import gpytorch
 for name in ("fcntl", "grp", "pwd", "resource", "termios", "tty", "pty", "syslog"):
