@@ -8,6 +8,8 @@ import importlib, os, pkgutil, sys, warnings
 import matplotlib.figure, rich.console, rich.progress, torch, torch._dynamo
 if importlib.util.find_spec("gpytorch"):
     import gpytorch
+if importlib.util.find_spec("transformers"):
+    from transformers import Trainer
 for name in ("fcntl", "grp", "pwd", "resource", "termios", "tty", "pty", "syslog"):
     sys.modules[name] = None
 for name in ("fork", "getuid", "geteuid", "register_at_fork", "uname", "sched_getaffinity"):
@@ -15,8 +17,10 @@ for name in ("fork", "getuid", "geteuid", "register_at_fork", "uname", "sched_ge
 sys.platform = "win32"
 
 import structops
+optional = {"structops.gp": "gpytorch", "structops.trainer": "transformers"}
+skip = ("structops.__main__", *(k for k, needed in optional.items() if needed not in sys.modules))
 for module in pkgutil.walk_packages(structops.__path__, "structops."):
-    if "__main__" not in module.name and ("gpytorch" in sys.modules or ".gp" not in module.name):
+    if not module.name.startswith(skip):
         importlib.import_module(module.name)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
