@@ -34,9 +34,9 @@ struct Job {
 
 // A thread's part of a tile.
 template <class T>
-class Holding {
+class TileFragment {
  public:
-  STRUCTOPS_DEVICE Holding(const Job& job, int64_t block)
+  STRUCTOPS_DEVICE TileFragment(const Job& job, int64_t block)
       : job_(job),
         stack_(block % job.nstack),
         group_(block / job.nstack % job.groups),
@@ -206,7 +206,7 @@ template <class T>
 __global__ void __launch_bounds__(1 << (kMostBits - kWindowBits))
     chain_forward(Job job, int64_t blocks) {
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
-    Holding<T> held(job, block);
+    TileFragment<T> held(job, block);
     held.read(job.input);
     Walk walk = job.start;
     const bool keeps_levels = job.levels.first.data;

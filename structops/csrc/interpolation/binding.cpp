@@ -132,8 +132,9 @@ STRUCTOPS_BIND(t_matmul_backward, "interp_t_matmul_vjp",
                ", int size, int needs) -> (Tensor?, Tensor?, Tensor?)");
 
 // Points on a grid, checked and contiguous.
-struct Placed {
-  Placed(const Tensor& at, const Tensor& knots, const Shape& sizes, double eps, size_t most_axes)
+struct GridPoints {
+  GridPoints(const Tensor& at, const Tensor& knots, const Shape& sizes, double eps,
+             size_t most_axes)
       : points(at), nodes(knots), sizes(sizes), eps(eps) {
     require_real(points);
     require_alike(points, nodes);
@@ -172,11 +173,11 @@ struct Placed {
 #define STRUCTOPS_GRID "Tensor nodes, int[] sizes, float eps"
 
 std::tuple<Tensor, Tensor> cubic(Tensor points, Tensor nodes, Shape sizes, double eps) {
-  const Placed placed(points, nodes, sizes, eps, kMostAxes);
+  const GridPoints on_grid(points, nodes, sizes, eps, kMostAxes);
   const Device device(points);
-  const Tensor indices = empty(placed.taps, ScalarType::Long, points);
-  const Tensor values = empty(placed.taps, points.scalar_type(), points);
-  placed.run([&](auto kernels, auto job, auto zero) {
+  const Tensor indices = empty(on_grid.taps, ScalarType::Long, points);
+  const Tensor values = empty(on_grid.taps, points.scalar_type(), points);
+  on_grid.run([&](auto kernels, auto job, auto zero) {
     kernels.weights(job, written<int64_t>(indices), written<decltype(zero)>(values),
                     device.executor());
   });
@@ -187,13 +188,13 @@ STRUCTOPS_BIND(cubic, "cubic_interpolation",
 
 std::tuple<Gradient, Gradient> cubic_backward(Gradient grad, Gradient, Tensor points, Tensor nodes,
                                               Shape sizes, double eps, int64_t needs) {
-  const Placed placed(points, nodes, sizes, eps, kMostAxes);
-  STRUCTOPS_REQUIRE(grad && shape_of(*grad) == placed.taps);
+  const GridPoints on_grid(points, nodes, sizes, eps, kMostAxes);
+  STRUCTOPS_REQUIRE(grad && shape_of(*grad) == on_grid.taps);
   require_alike(*grad, points);
   if (!(needs & 1)) return {};
   const Device device(points);
   const Tensor d_points = empty(shape_of(points), points.scalar_type(), points);
-  placed.run([&](auto kernels, auto job, auto zero) {
+  on_grid.run([&](auto kernels, auto job, auto zero) {
     using T = decltype(zero);
     kernels.gradient(job, read<T>(dense(*grad)), written<T>(d_points), device.executor());
   });
@@ -205,14 +206,14 @@ STRUCTOPS_BIND(cubic_backward, "cubic_interpolation_vjp",
 
 Tensor statistics(Tensor points, Tensor targets, Tensor nodes, Shape sizes, double eps,
                   bool deterministic) {
-  const Placed placed(points, nodes, sizes, eps, kMostGramAxes);
+  const GridPoints on_grid(points, nodes, sizes, eps, kMostGramAxes);
   require_alike(targets, points);
   STRUCTOPS_REQUIRE(points.dim() == 2 && shape_of(targets) == Shape{points.size(0)});
   const Device device(points, deterministic);
   int64_t band = 1;
   for (size_t axis = 0; axis < sizes.size(); ++axis) band *= 7;
-  const Tensor result = empty({placed.grid, band + 2}, ScalarType::Double, points);
-  placed.run([&](auto kernels, auto job, auto zero) {
+  const Tensor result = empty({on_grid.grid, band + 2}, ScalarType::Double, points);
+  on_grid.run([&](auto kernels, auto job, auto zero) {
     kernels.statistics(job, read<decltype(zero)>(dense(targets)), written<double>(result),
                        device.executor());
   });
