@@ -2,6 +2,7 @@ project:
   type: website
   output-dir: _docs
   pre-render: scripts/render_pages.py
+  resources: [fonts]
   render:
     - docs/index.ipynb # first, which makes it the home page
     - docs/**/*.ipynb
