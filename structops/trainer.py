@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['AdapterTrainer']
 
-# %% ../nbs/models/06_trainer.ipynb #60f80783
+# %% ../nbs/models/06_trainer.ipynb #ec1af6fe
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from .models.base import trainable
 from .models.saving import CHECKPOINT, save_adapters, write
 
-# %% ../nbs/models/06_trainer.ipynb #ebb3623e
+# %% ../nbs/models/06_trainer.ipynb #e519c32c
 def _name_as_compiled(model: Any, state: dict[str, Any], *_: Any) -> None:
     if hasattr(model, "_orig_mod"):
         for key in list(state):
@@ -23,7 +24,7 @@ def _name_as_compiled(model: Any, state: dict[str, Any], *_: Any) -> None:
 
 def _expect_the_base(model: Any, keys: Any) -> None:
     """A checkpoint is meant to lack the frozen tensors."""
-    trained = {name for name, p in model.named_parameters() if p.requires_grad}
+    trained = set(trainable(model))
     keys.missing_keys[:] = [key for key in keys.missing_keys if key in trained]
 
 

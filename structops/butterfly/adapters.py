@@ -65,9 +65,18 @@ def _store(layer: nn.Module, weight: Tensor, angles: Tensor, matrix: Tensor) -> 
     weight.copy_(new.where(as_rows(layer, touched), weight))
     torch.autograd.graph.increment_version(weight)
 
-# %% ../../nbs/butterfly/18_adapters.ipynb #873dc1a8
-_MANAGERS = ("accelerate.", "torch.nn.modules.module", "torch.nn.utils.", "torch.distributed.")
-_MANAGERS += ("torch.fx.", "torch.export.", "torch._export.", "torch._dynamo.", "torch.jit.")  # type: ignore[assignment]
+# %% ../../nbs/butterfly/18_adapters.ipynb #c817b112
+_MANAGERS = (
+    "accelerate.",
+    "torch.nn.modules.module",
+    "torch.nn.utils.",
+    "torch.distributed.",
+    "torch.fx.",
+    "torch.export.",
+    "torch._export.",
+    "torch._dynamo.",
+    "torch.jit.",
+)
 
 
 def _called_by_a_manager() -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_butterfly_adapters', 'merge_adapters']
 
-# %% ../../nbs/models/01_adapters.ipynb #a222a552
+# %% ../../nbs/models/01_adapters.ipynb #ecfcb841
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 
 from ..butterfly.adapters import Adapted, detach, rotated_weight
 from ..butterfly.multiply import check_nblocks
-from .base import mark_saved, marked, note_changed
+from .base import mark_saved, marked, note_changed, trainable
 from .dispatch import device_of, fetched, store, unhooked
 from .parents import tell_parents
 from .record import carry_out, new_adapter, train_only
@@ -29,7 +29,7 @@ from structops.models.targets import (
 from ..runtime.arguments import check_type
 from ..runtime.rules import without_autocast
 
-# %% ../../nbs/models/01_adapters.ipynb #c109e82b
+# %% ../../nbs/models/01_adapters.ipynb #a0b91031
 def _heads(model: nn.Module, modules_to_save: Sequence[str] | None) -> Names:
     """The modules that are named, and all that they hold."""
     if isinstance(modules_to_save, str):
@@ -74,8 +74,7 @@ def add_butterfly_adapters(
     obstacles = {layer: reason for layer, reason in obstacles.items() if layer in chosen}
     chosen = without_obstacles(chosen, obstacles, "linear layers")
     carry_out(model, {layer: new_adapter(layer, nblocks) for layer in chosen})
-    trained = {name for name, p in model.named_parameters() if p.requires_grad}
-    trained &= set(marked(model))
+    trained = set(trainable(model)) & set(marked(model))
     for head, (prefix, *_) in heads.items():
         trained |= dict(head.named_parameters(prefix)).keys()
         mark_saved(head, [name for name in head.state_dict() if "." not in name])

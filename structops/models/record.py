@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'Record', 'Plan', 'describe', 'check_version', 'new_adapter', 'plan', 'carry_out', 'train_only']
 
-# %% ../../nbs/models/91_record.ipynb #4a89183b
+# %% ../../nbs/models/91_record.ipynb #b53afcfa
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,13 +15,13 @@ from torch import nn
 from ..butterfly.adapters import Adapted, as_rows, attach, linear_class
 from ..butterfly.monarch import Monarch
 from ..butterfly.orthogonal import OrthogonalButterfly
-from .base import marked, note_base
+from .base import marked, note_base, trainable
 from .converted import ConvertedActivation, Layout
 from .dispatch import device_of, fetched, swap, unhooked
 from .targets import names_of, obstacles_to
 from ..piecewise.fit import as_activation
 
-# %% ../../nbs/models/91_record.ipynb #daf7669b
+# %% ../../nbs/models/91_record.ipynb #1ccb003c
 VERSION = 1
 Record = dict[str, Any]
 
@@ -41,8 +41,8 @@ def describe(model: nn.Module) -> Record | None:
     """The record, or `None` for a model that is not changed."""
     modules = {name: entry for name, m in model.named_modules() if (entry := _entry(m))}
     frozen = not all(p.requires_grad for p in model.parameters())
-    trainable = [n for n, p in model.named_parameters() if p.requires_grad] if frozen else None
-    record = {"modules": modules, "saved": marked(model), "trainable": trainable}
+    trained = trainable(model) if frozen else None
+    record = {"modules": modules, "saved": marked(model), "trainable": trained}
     return {"version": VERSION, **record} if modules else None
 
 
@@ -52,7 +52,7 @@ def check_version(record: Any, source: str) -> None:
     if version != VERSION:
         raise ValueError(f"{source} must have structops' format {VERSION}, got {version!r}")
 
-# %% ../../nbs/models/91_record.ipynb #dd02b97b
+# %% ../../nbs/models/91_record.ipynb #2b636b62
 Plan = dict[nn.Module, nn.Module]  # for each old module, its adapter or its replacement
 
 
@@ -71,17 +71,20 @@ def _new_monarch(layer: nn.Module, groups: int) -> Monarch:
     return new
 
 
-def _new_activation(model: nn.Module, name: str, entry: Record) -> ConvertedActivation:
-    """It goes where the nearest parameter is."""
-    original, options = model.get_submodule(name), dict[str, Any]()
-    while name and not options:
+def _placement(model: nn.Module, name: str) -> dict[str, Any]:
+    """The device and dtype for an activation, from the nearest parameter."""
+    while name:
         name = name.rpartition(".")[0]
         for module in model.get_submodule(name).modules():
             for p in module.parameters(recurse=False):
                 dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
-                options = options or {"device": device_of(module, p), "dtype": dtype}
+                return {"device": device_of(module, p), "dtype": dtype}
+    return {}
+
+
+def _new_activation(model: nn.Module, name: str, entry: Record) -> ConvertedActivation:
     layout, sizes = Layout.decoded(entry["layout"]), (entry["num_pieces"], entry["spacing"])
-    return ConvertedActivation(original, layout, *sizes, **options)
+    return ConvertedActivation(model.get_submodule(name), layout, *sizes, **_placement(model, name))
 
 
 def plan(model: nn.Module, entries: Mapping[str, Record]) -> Plan:

@@ -6,7 +6,7 @@
 __all__ = ['RECORD', 'TENSORS', 'CHECKPOINT', 'Folder', 'write', 'save_adapters', 'read_record', 'read_tensors', 'load_adapters',
            'adapter_state_dict', 'load_adapter_state_dict']
 
-# %% ../../nbs/models/04_saving.ipynb #2126a88f
+# %% ../../nbs/models/04_saving.ipynb #dd4054a3
 import json
 import os
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..butterfly.adapters import Adapted
 from ..butterfly.orthogonal import OrthogonalButterfly
 from .base import differing, mark_saved, marked, note_base, to_save, vocabulary
-from .dispatch import fetched, store
+from .dispatch import fetched, overwrite, store
 from .parents import tell_parents
 from structops.models.record import (
     Plan,
@@ -104,7 +104,7 @@ def save_adapters(model: nn.Module, folder: Folder) -> None:
     is_checkpoint = Path(folder, RECORD).is_file() and read_record(folder)["tensors"] != TENSORS
     write(model, folder, CHECKPOINT if is_checkpoint else TENSORS)
 
-# %% ../../nbs/models/04_saving.ipynb #d4893596
+# %% ../../nbs/models/04_saving.ipynb #9279360b
 def read_record(folder: Folder) -> Record:
     """The record in a folder."""
     if not (path := Path(folder, RECORD)).is_file():
@@ -137,8 +137,7 @@ def _checked(state: Mapping[str, Any], own: Mapping[str, Tensor], source: str) -
 
 def _copy(values: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
     for name, tensor in own.items():
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(values[name])
+        overwrite(tensor, values[name])
 
 
 @torch.inference_mode(False)  # or the new parameters could never be trained
@@ -173,8 +172,8 @@ def load_adapters(model: nn.Module, folder: Folder) -> list[str]:
     tell_parents(model)
     return list(record["modules"])
 
-# %% ../../nbs/models/04_saving.ipynb #ed54a544
-def _angles(model: nn.Module) -> dict[str, Tensor]:
+# %% ../../nbs/models/04_saving.ipynb #9fd59af3
+def _adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
     check_type("model", model, nn.Module)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, Adapted)}
     if not layers:
@@ -186,11 +185,11 @@ def _angles(model: nn.Module) -> dict[str, Tensor]:
 
 def adapter_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """A copy of the adapters' angles and the `modules_to_save`, by their `state_dict` names."""
-    return {name: tensor.detach().clone() for name, tensor in _angles(model).items()}
+    return {name: tensor.detach().clone() for name, tensor in _adapter_tensors(model).items()}
 
 
 def load_adapter_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Loads an `adapter_state_dict` into a model with the same adapters, or changes nothing."""
-    own = _angles(model)
+    own = _adapter_tensors(model)
     check_type("state", state, Mapping)
     _copy(_checked(state, own, "state"), own)
