@@ -48,7 +48,7 @@ website:
       - docs/benchmarks.ipynb
       - docs/building.ipynb
       - section: Runtime
-        contents: docs/runtime/*.ipynb
+        contents: docs/internals/*.ipynb
 
 format:
   html:

@@ -1,5 +1,5 @@
 // The operator on many small matrices. For binding.cpp alone.
-// Derived in nbs/affine/01_baddbmm.ipynb.
+// Derived in nbs/affine/10_baddbmm.ipynb.
 #pragma once
 
 #include "affine/kernels.h"

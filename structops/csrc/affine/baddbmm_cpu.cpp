@@ -6,7 +6,7 @@
 // vector of a longer one is moved back to end with it. So there are no masks. Only a matrix too
 // near the end of its memory for that, or with strided rows, goes through a buffer.
 //
-// Derived in nbs/affine/01_baddbmm.ipynb, and explained in nbs/affine/06_kernels.ipynb.
+// Derived in nbs/affine/10_baddbmm.ipynb, and explained in nbs/affine/30_kernels.ipynb.
 #include "affine/kernels.h"
 #include "common/cpu/vec.h"
 

@@ -1,6 +1,6 @@
 // Many small products on a GPU. A thread has one entry of a result, so stores are contiguous, and
 // the threads of a matrix share its factors through the cache.
-// Derived in nbs/affine/01_baddbmm.ipynb, and explained in nbs/affine/06_kernels.ipynb.
+// Derived in nbs/affine/10_baddbmm.ipynb, and explained in nbs/affine/30_kernels.ipynb.
 #include "affine/kernels.h"
 #include "common/cuda/elementwise.cuh"
 

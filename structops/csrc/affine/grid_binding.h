@@ -1,5 +1,5 @@
 // The affine grid's operator. For binding.cpp alone.
-// Derived in nbs/affine/02_grid.ipynb.
+// Derived in nbs/affine/11_grid.ipynb.
 #pragma once
 
 #include "affine/kernels.h"

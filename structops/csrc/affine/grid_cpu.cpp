@@ -4,7 +4,7 @@
 // matrix. Along a line only x changes: a vector of the grid is one multiply-add, from a table of x
 // that is one line long.
 //
-// Derived in nbs/affine/02_grid.ipynb, and explained in nbs/affine/06_kernels.ipynb.
+// Derived in nbs/affine/11_grid.ipynb, and explained in nbs/affine/30_kernels.ipynb.
 #include <vector>
 
 #include "affine/kernels.h"

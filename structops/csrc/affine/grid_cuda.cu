@@ -1,7 +1,7 @@
 // Affine grids on a GPU. A thread works out its points' positions, so no base grid is ever read.
 // For the gradient, a warp sums some of a grid's points in registers, and sends on one total for
 // each entry of theta.
-// Derived in nbs/affine/02_grid.ipynb, and explained in nbs/affine/06_kernels.ipynb.
+// Derived in nbs/affine/11_grid.ipynb, and explained in nbs/affine/30_kernels.ipynb.
 #include "affine/kernels.h"
 #include "common/cuda/elementwise.cuh"
 #include "common/cuda/reduce.cuh"

@@ -1,5 +1,5 @@
 // The indexed linear operator. For binding.cpp alone.
-// Derived in nbs/affine/03_indexed.ipynb.
+// Derived in nbs/affine/12_indexed.ipynb.
 #pragma once
 
 #include "affine/kernels.h"

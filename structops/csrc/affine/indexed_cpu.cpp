@@ -4,7 +4,7 @@
 // For the table's gradient, the picks are sorted by word. Each row of it is then written once, by
 // one thread, and its terms come from the input, which is small enough to stay in the cache.
 //
-// Derived in nbs/affine/03_indexed.ipynb, and explained in nbs/affine/06_kernels.ipynb.
+// Derived in nbs/affine/12_indexed.ipynb, and explained in nbs/affine/30_kernels.ipynb.
 #include <vector>
 
 #include "affine/kernels.h"

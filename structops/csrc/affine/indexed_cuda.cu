@@ -1,6 +1,6 @@
 // The indexed linear layer on a GPU. Neighbouring threads always have neighbouring columns, so a
 // row of the table is read, or added to, in whole cache lines.
-// Derived in nbs/affine/03_indexed.ipynb, and explained in nbs/affine/06_kernels.ipynb.
+// Derived in nbs/affine/12_indexed.ipynb, and explained in nbs/affine/30_kernels.ipynb.
 #include "affine/kernels.h"
 #include "common/cuda/half_precision.cuh"
 #include "common/cuda/scatter_add.cuh"

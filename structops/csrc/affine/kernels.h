@@ -2,7 +2,7 @@
 //
 // T is float or double, results are contiguous, and no size is zero unless it says so.
 //
-// Derived in nbs/affine/01_baddbmm.ipynb, nbs/affine/02_grid.ipynb and nbs/affine/03_indexed.ipynb.
+// Derived in nbs/affine/10_baddbmm.ipynb, nbs/affine/11_grid.ipynb and nbs/affine/12_indexed.ipynb.
 #pragma once
 
 #include "common/executor.h"

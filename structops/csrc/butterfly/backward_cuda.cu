@@ -9,7 +9,7 @@
 //
 // Rows come a few at a time. Their levels are recomputed into registers, and used on the way back.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/31_cuda_kernel.ipynb.
 #include "butterfly/passes.cuh"
 #include "common/cuda/reduce.cuh"
 

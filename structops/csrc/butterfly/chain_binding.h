@@ -1,6 +1,6 @@
 // The operators on whole butterflies, tied or not. For binding.cpp alone.
-// Derived in nbs/butterfly/02_multiply.ipynb, nbs/butterfly/04_tied.ipynb and
-// nbs/butterfly/05_intermediates.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, nbs/butterfly/12_tied.ipynb and
+// nbs/butterfly/13_intermediates.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"

@@ -1,5 +1,5 @@
 // The operator on one butterfly factor. For binding.cpp alone.
-// Derived in nbs/butterfly/01_factor.ipynb.
+// Derived in nbs/butterfly/10_factor.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"

@@ -4,7 +4,7 @@
 // (and of their gradient, in double) in cache, and passes its rows through L1 a few lines at a
 // time.
 //
-// Derived in nbs/butterfly/01_factor.ipynb.
+// Derived in nbs/butterfly/10_factor.ipynb.
 #include "butterfly/kernels.h"
 #include "butterfly/mixer.h"
 #include "butterfly/tile.h"

@@ -4,7 +4,7 @@
 // registers, and goes down its block's share of the rows, four at a time. Short rows lie side by
 // side in a block.
 //
-// Derived in nbs/butterfly/01_factor.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
+// Derived in nbs/butterfly/10_factor.ipynb, and explained in nbs/butterfly/31_cuda_kernel.ipynb.
 #include "butterfly/kernels.h"
 #include "butterfly/strided_view.cuh"
 #include "common/cuda/reduce.cuh"

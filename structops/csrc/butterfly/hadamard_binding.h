@@ -1,5 +1,5 @@
 // The Walsh-Hadamard operator. For binding.cpp alone.
-// Derived in nbs/butterfly/11_hadamard.ipynb.
+// Derived in nbs/butterfly/14_hadamard.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"

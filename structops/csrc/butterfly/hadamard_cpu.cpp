@@ -4,7 +4,7 @@
 // vectors in registers and serves three bits of the index. The first also serves the bits that
 // count lanes, by shuffles. Long rows are finished piece by piece, each while it is in cache.
 //
-// Derived in nbs/butterfly/11_hadamard.ipynb.
+// Derived in nbs/butterfly/14_hadamard.ipynb.
 #include "butterfly/kernels.h"
 #include "butterfly/tile.h"
 #include "common/cpu/scratch.h"

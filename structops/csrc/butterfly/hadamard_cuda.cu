@@ -4,7 +4,7 @@
 // run of four neighbours, five its lane, three its runs and three its warp. One trip through shared
 // memory swaps the last two groups. For longer rows, later passes put those six bits higher up.
 //
-// Derived in nbs/butterfly/11_hadamard.ipynb.
+// Derived in nbs/butterfly/14_hadamard.ipynb.
 #include "butterfly/kernels.h"
 #include "common/cuda/half_precision.cuh"
 #include "common/cuda/launch.cuh"

@@ -3,7 +3,7 @@
 // Memory traffic is the cost here, log n + 1 rows for each row of input. The running value stays in
 // a small tile, in full precision, and each level crosses to or from memory exactly once.
 //
-// Derived in nbs/butterfly/05_intermediates.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/13_intermediates.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #include "butterfly/jobs.h"
 
 namespace structops::butterfly {

@@ -1,5 +1,5 @@
 // The jobs of jobs.h: a stack's factors, the threads that run its tiles, and their gradient sums.
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #include "butterfly/jobs.h"
 
 #include "common/cpu/scratch.h"

@@ -1,5 +1,5 @@
 // Runs a plan: hands each tile to a kernel with its stack's factors, and sums the twiddle gradient.
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #pragma once
 
 #include "butterfly/plan.h"

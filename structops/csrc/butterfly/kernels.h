@@ -1,6 +1,6 @@
 // What the butterfly kernels of either device offer to the binding.
-// Derived in nbs/butterfly/01_factor.ipynb, nbs/butterfly/02_multiply.ipynb,
-// nbs/butterfly/11_hadamard.ipynb and nbs/butterfly/15_kronecker_sparse.ipynb.
+// Derived in nbs/butterfly/10_factor.ipynb, nbs/butterfly/11_multiply.ipynb,
+// nbs/butterfly/14_hadamard.ipynb and nbs/butterfly/15_kronecker_sparse.ipynb.
 #pragma once
 
 #include <type_traits>

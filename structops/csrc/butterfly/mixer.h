@@ -6,7 +6,7 @@
 // loop runs down the batch, and their gradients are sums down the batch too: no lane is ever
 // added to another.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #pragma once
 
 #include "common/cpu/deinterleave.h"

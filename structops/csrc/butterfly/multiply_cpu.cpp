@@ -4,7 +4,7 @@
 // factors run in stages, and a stage takes each panel through all its factors while it is in L1.
 // The backward keeps only each stage's input, for one tile, and recomputes the rest panel by panel.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #include "butterfly/jobs.h"
 
 namespace structops::butterfly {

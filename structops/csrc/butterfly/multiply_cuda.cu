@@ -6,7 +6,7 @@
 // thread. Any other first moves the window, through shared memory. Lanes always hold neighbouring
 // slots, so data, twiddles and shared memory are read in order wherever the window is.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/31_cuda_kernel.ipynb.
 #include <limits>
 
 #include "butterfly/passes.cuh"

@@ -5,7 +5,7 @@
 // pass's own and the lowest ones, which keep a warp's accesses together. A slot is a position's
 // number within its tile.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/31_cuda_kernel.ipynb.
 #pragma once
 
 #include <vector>

@@ -1,5 +1,5 @@
 // Chooses the sizes of plan.h: a call's jobs, tiles, stages and panels.
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #include "butterfly/plan.h"
 
 #include <algorithm>

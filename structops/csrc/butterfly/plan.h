@@ -1,6 +1,6 @@
 // How a call is cut up: into jobs for threads, tiles for L2, and stages of panels for L1.
 // The plan depends only on sizes and the thread count, which is what makes results repeatable.
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #pragma once
 
 #include <vector>

@@ -3,7 +3,7 @@
 // Threads move single elements, and neighbouring threads neighbouring ones. That coalesces at any
 // alignment and length, and a thread's loads are independent, so they are all in flight together.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/10_cuda_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/31_cuda_kernel.ipynb.
 #pragma once
 
 #include <stdexcept>

@@ -1,5 +1,5 @@
 // The sweeps of sweep.h: every multiplication of a butterfly chain happens in this file's loops.
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #include "butterfly/sweep.h"
 
 #include <algorithm>

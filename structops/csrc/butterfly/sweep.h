@@ -4,7 +4,7 @@
 // mixes vectors that differ in those bits. A panel is such a closed set, small enough for L1:
 // 2^bits groups of `run` adjacent vectors, each for every line of the tile.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #pragma once
 
 #include "common/strided_rows.h"

@@ -1,6 +1,6 @@
 // gather and scatter of tile.h. Contiguous runs move a vector at a time; anything else is first
 // packed into a small contiguous buffer, so that each dtype is converted in one place.
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #include "butterfly/tile.h"
 
 #include <algorithm>

@@ -4,7 +4,7 @@
 // A tile holds `lines` lines of vectors, vector-major: vector v of line l is tile[v * lines + l].
 // A line is one row, or several rows side by side if rows are too short to fill vectors.
 //
-// Derived in nbs/butterfly/02_multiply.ipynb, and explained in nbs/butterfly/03_kernel.ipynb.
+// Derived in nbs/butterfly/11_multiply.ipynb, and explained in nbs/butterfly/30_kernel.ipynb.
 #pragma once
 
 #include "common/cpu/vec.h"

@@ -1,5 +1,5 @@
 // Batch dimensions that broadcast, for kernels that copy no shared operand. For binding.cpp alone.
-// Derived in nbs/interpolation/01_products.ipynb.
+// Derived in nbs/interpolation/10_products.ipynb.
 #pragma once
 
 #include "common/binding/operator.h"

@@ -1,6 +1,6 @@
 // The interpolation kernels as operators in torch.ops.structops_cpu or structops_cuda.
-// Derived in nbs/interpolation/01_products.ipynb, nbs/interpolation/02_cubic.ipynb and
-// nbs/interpolation/06_statistics.ipynb.
+// Derived in nbs/interpolation/10_products.ipynb, nbs/interpolation/11_cubic.ipynb and
+// nbs/interpolation/13_statistics.ipynb.
 #include "common/binding/operator.h"
 
 #include "interpolation/batch_binding.h"

@@ -1,7 +1,7 @@
 // Cubic weights and their statistics. A point's four taps along the last axis are neighbours in
 // every array, so they are the lanes.
-// Derived in nbs/interpolation/02_cubic.ipynb and nbs/interpolation/06_statistics.ipynb, and
-// explained in nbs/interpolation/04_kernels.ipynb.
+// Derived in nbs/interpolation/11_cubic.ipynb and nbs/interpolation/13_statistics.ipynb, and
+// explained in nbs/interpolation/30_kernels.ipynb.
 #include <stdexcept>
 
 #include "common/cpu/scratch.h"

@@ -1,7 +1,7 @@
 // Cubic weights and their statistics. A thread writes one line of four taps, or adds to one offset
 // of the band, so neighbouring threads touch neighbouring memory.
-// Derived in nbs/interpolation/02_cubic.ipynb and nbs/interpolation/06_statistics.ipynb, and
-// explained in nbs/interpolation/04_kernels.ipynb.
+// Derived in nbs/interpolation/11_cubic.ipynb and nbs/interpolation/13_statistics.ipynb, and
+// explained in nbs/interpolation/30_kernels.ipynb.
 #include "common/cuda/scatter_add.cuh"
 
 #include "interpolation/keys.h"

@@ -3,8 +3,8 @@
 // T is float or double, and no size is zero. An index or a point that is out of range is never
 // used: on the CPU the call throws, and on a GPU it fails an assertion.
 //
-// Derived in nbs/interpolation/01_products.ipynb, nbs/interpolation/02_cubic.ipynb and
-// nbs/interpolation/06_statistics.ipynb.
+// Derived in nbs/interpolation/10_products.ipynb, nbs/interpolation/11_cubic.ipynb and
+// nbs/interpolation/13_statistics.ipynb.
 #pragma once
 
 #include "common/executor.h"

@@ -1,6 +1,6 @@
 // Keys' cubic on one point, for either device. Positions are worked out in float64, so that a long
 // axis costs the weights no digits.
-// Derived in nbs/interpolation/02_cubic.ipynb, and explained in nbs/interpolation/04_kernels.ipynb.
+// Derived in nbs/interpolation/11_cubic.ipynb, and explained in nbs/interpolation/30_kernels.ipynb.
 #pragma once
 
 #include "common/scalar_math.h"

@@ -4,8 +4,8 @@
 // piece overlaps the one before, so nothing is masked and nothing is read past a row's end. Up to
 // four pieces stay in registers while a row's taps go by.
 //
-// Derived in nbs/interpolation/01_products.ipynb, and explained in
-// nbs/interpolation/04_kernels.ipynb.
+// Derived in nbs/interpolation/10_products.ipynb, and explained in
+// nbs/interpolation/30_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

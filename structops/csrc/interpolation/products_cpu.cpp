@@ -1,6 +1,6 @@
 // Products with W, with the dense operand's columns in the lanes.
-// Derived in nbs/interpolation/01_products.ipynb, and explained in
-// nbs/interpolation/04_kernels.ipynb.
+// Derived in nbs/interpolation/10_products.ipynb, and explained in
+// nbs/interpolation/30_kernels.ipynb.
 #include <stdexcept>
 #include <vector>
 

@@ -1,7 +1,7 @@
 // Products with W. A thread has one entry of the dense result or operand, so neighbouring threads
 // read neighbouring columns, and a row's indices and values are broadcast to them.
-// Derived in nbs/interpolation/01_products.ipynb, and explained in
-// nbs/interpolation/04_kernels.ipynb.
+// Derived in nbs/interpolation/10_products.ipynb, and explained in
+// nbs/interpolation/30_kernels.ipynb.
 #include "common/cuda/scatter_add.cuh"
 #include "interpolation/kernels.h"
 

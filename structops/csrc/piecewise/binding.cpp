@@ -1,5 +1,5 @@
 // The piecewise-linear kernels as operators in torch.ops.structops_cpu or structops_cuda.
-// Derived in nbs/piecewise/01_nonlin.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb.
 #include "common/binding/operator.h"
 
 #include "piecewise/kernels.h"

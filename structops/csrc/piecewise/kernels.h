@@ -1,5 +1,5 @@
 // What the piecewise-linear kernels of either device offer to the binding.
-// Derived in nbs/piecewise/01_nonlin.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb.
 #pragma once
 
 #include "common/executor.h"

@@ -4,7 +4,7 @@
 // tables stay in cache. A job takes a share of one strip, with histograms of its own in float64.
 // Those of a channel are added in a fixed order, so a thread count always gives the same bits.
 //
-// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb, and explained in nbs/piecewise/30_kernel.ipynb.
 #include <vector>
 
 #include "common/cpu/scratch.h"

@@ -8,7 +8,7 @@
 // no atomics and meets no bank conflict. If a block cannot hold all the pieces, several go through
 // the same data, each for a window of them.
 //
-// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb, and explained in nbs/piecewise/30_kernel.ipynb.
 #include <numeric>
 
 #include "common/cuda/half_precision.cuh"

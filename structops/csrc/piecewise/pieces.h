@@ -1,6 +1,6 @@
 // The work that is done once for each channel, on either device, in float64: from its parameters to
 // a line for each piece, and from its histograms to the parameters' gradient.
-// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb, and explained in nbs/piecewise/30_kernel.ipynb.
 #pragma once
 
 #include <cmath>

@@ -5,7 +5,7 @@
 // second reads the tables with them. A run is at least one vector long. Its last vector overlaps
 // the one before, which is harmless as no result is written over an argument.
 //
-// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb, and explained in nbs/piecewise/30_kernel.ipynb.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // Between a tensor and a run's loops, which want arrays of T that are at least a vector long.
-// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb, and explained in nbs/piecewise/30_kernel.ipynb.
 #pragma once
 
 #include "common/cpu/deinterleave.h"

@@ -1,7 +1,7 @@
 // Looking up a table with a vector of indices: by permuting registers if the table is small, and
 // else by one load for each lane. Gather instructions are not used, as many CPUs run them slower
 // than those loads.
-// Derived in nbs/piecewise/01_nonlin.ipynb, and explained in nbs/piecewise/02_kernel.ipynb.
+// Derived in nbs/piecewise/10_nonlin.ipynb, and explained in nbs/piecewise/30_kernel.ipynb.
 #pragma once
 
 #include "common/cpu/vec.h"

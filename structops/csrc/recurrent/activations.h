@@ -4,7 +4,7 @@
 // of two is written straight into an exponent field, and f is a short Taylor series. Keeping f
 // apart from the 1 keeps tanh's digits near zero.
 //
-// Explained in nbs/recurrent/07_kernels.ipynb.
+// Explained in nbs/recurrent/30_kernels.ipynb.
 #pragma once
 
 #include "common/scalar_math.h"

@@ -1,5 +1,5 @@
 // The recurrent kernels as operators in torch.ops.structops_cpu or structops_cuda.
-// Derived in nbs/recurrent/03_layer.ipynb.
+// Derived in nbs/recurrent/12_layer.ipynb.
 #include "common/binding/operator.h"
 
 #include <array>

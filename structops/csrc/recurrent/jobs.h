@@ -5,8 +5,8 @@
 // column on a GPU. Column j of a sample depends only on column j of that sample, at any time. So
 // one job can end a step and begin the next, and a skip's gradient needs no atomic addition.
 //
-// Derived in nbs/recurrent/01_gates.ipynb and nbs/recurrent/02_through_time.ipynb, and explained in
-// nbs/recurrent/07_kernels.ipynb.
+// Derived in nbs/recurrent/10_gates.ipynb and nbs/recurrent/11_through_time.ipynb, and explained in
+// nbs/recurrent/30_kernels.ipynb.
 #pragma once
 
 #include <cassert>

@@ -1,6 +1,6 @@
 // A recurrent layer and its backward, for either device. All arrays are contiguous, and a null
 // pointer is an argument that is absent, or a result that nobody asked for.
-// Derived in nbs/recurrent/02_through_time.ipynb.
+// Derived in nbs/recurrent/11_through_time.ipynb.
 #pragma once
 
 #include <cstdint>

@@ -3,7 +3,7 @@
 // Samples never meet, so each thread takes some through all the steps of a chunk, with w_hh packed
 // once, and waits for no other. A large step of few samples goes to torch's product instead.
 //
-// Derived in nbs/recurrent/02_through_time.ipynb, and explained in nbs/recurrent/07_kernels.ipynb.
+// Derived in nbs/recurrent/11_through_time.ipynb, and explained in nbs/recurrent/30_kernels.ipynb.
 #include "common/cpu/scratch.h"
 #include "recurrent/packed_gemm.h"
 #include "recurrent/passes.h"

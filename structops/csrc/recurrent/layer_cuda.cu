@@ -1,6 +1,6 @@
 // A recurrent layer on a GPU. A thread has one column of one sample, so a warp's loads and stores
 // are contiguous. A step is two launches: torch's batched product, and one kernel for all the rest.
-// Derived in nbs/recurrent/02_through_time.ipynb, and explained in nbs/recurrent/07_kernels.ipynb.
+// Derived in nbs/recurrent/11_through_time.ipynb, and explained in nbs/recurrent/30_kernels.ipynb.
 #include "common/cuda/elementwise.cuh"
 #include "recurrent/passes.h"
 

@@ -4,7 +4,7 @@
 // with zeros. A panel then streams through the cache in order, while up to six rows of the result
 // stay in registers, and each number of the left factor is broadcast from wherever it lies.
 //
-// Explained in nbs/recurrent/07_kernels.ipynb.
+// Explained in nbs/recurrent/30_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

@@ -10,7 +10,7 @@
 //   loop(count, step_at)     for each i below count, the job and then the product of step_at(i)
 //   kChunkBytes              how large a chunk's arrays should be
 //
-// Derived in nbs/recurrent/02_through_time.ipynb, and explained in nbs/recurrent/07_kernels.ipynb.
+// Derived in nbs/recurrent/11_through_time.ipynb, and explained in nbs/recurrent/30_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

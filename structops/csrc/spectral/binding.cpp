@@ -1,6 +1,6 @@
 // The spectral kernels as operators in torch.ops.structops_cpu or structops_cuda.
-// Derived in nbs/spectral/01_power.ipynb, nbs/spectral/02_series.ipynb, nbs/spectral/03_eigh.ipynb,
-// nbs/spectral/04_functions.ipynb and nbs/spectral/13_dominant.ipynb.
+// Derived in nbs/spectral/10_power.ipynb, nbs/spectral/11_series.ipynb, nbs/spectral/13_eigh.ipynb,
+// nbs/spectral/14_functions.ipynb and nbs/spectral/12_dominant.ipynb.
 #include "common/binding/operator.h"
 
 #include <cmath>

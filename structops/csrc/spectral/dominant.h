@@ -3,7 +3,7 @@
 // The matrix and its power stay in working memory. A matrix that has converged is left as it is
 // while its neighbours finish, so its bits do not depend on the rest of the batch.
 //
-// Derived in nbs/spectral/13_dominant.ipynb.
+// Derived in nbs/spectral/12_dominant.ipynb.
 #pragma once
 
 #include "spectral/kernels.h"

@@ -1,6 +1,6 @@
 // The eigensolvers and the work in their basis, with one matrix in each lane.
-// Derived in nbs/spectral/03_eigh.ipynb, nbs/spectral/04_functions.ipynb and
-// nbs/spectral/13_dominant.ipynb, and explained in nbs/spectral/08_kernels.ipynb.
+// Derived in nbs/spectral/13_eigh.ipynb, nbs/spectral/14_functions.ipynb and
+// nbs/spectral/12_dominant.ipynb, and explained in nbs/spectral/30_kernels.ipynb.
 #if __GNUC__ >= 12 && !defined(__clang__)
 #pragma GCC optimize("peel-loops")  // unrolls loops of a known size, as clang does unasked
 #endif

@@ -1,7 +1,7 @@
 // The eigensolvers and the work in their basis, with a thread for each 2x2 block of a matrix: a
 // 3x3 matrix has four threads, and a 32x32 one a block.
-// Derived in nbs/spectral/03_eigh.ipynb, nbs/spectral/04_functions.ipynb and
-// nbs/spectral/13_dominant.ipynb, and explained in nbs/spectral/08_kernels.ipynb.
+// Derived in nbs/spectral/13_eigh.ipynb, nbs/spectral/14_functions.ipynb and
+// nbs/spectral/12_dominant.ipynb, and explained in nbs/spectral/30_kernels.ipynb.
 #include "spectral/dominant.h"
 #include "spectral/eigenbasis.h"
 #include "spectral/jacobi.h"

@@ -3,7 +3,7 @@
 // Each changes to the eigenbasis, multiplies by weights, and changes back, without leaving the
 // team's working memory. A symmetric product is computed above the diagonal and mirrored.
 //
-// Derived in nbs/spectral/03_eigh.ipynb and nbs/spectral/04_functions.ipynb.
+// Derived in nbs/spectral/13_eigh.ipynb and nbs/spectral/14_functions.ipynb.
 #pragma once
 
 #include "spectral/weights.h"

@@ -5,7 +5,7 @@
 // is reversed (the odd-even ordering of Luk and Park, 1989). So a round's rotations are
 // independent, no index is looked up, and the upper triangle is updated in place, in 2x2 blocks.
 //
-// Explained in nbs/spectral/08_kernels.ipynb.
+// Explained in nbs/spectral/30_kernels.ipynb.
 #pragma once
 
 #include "spectral/kernels.h"

@@ -4,8 +4,8 @@
 // Eigenvalues ascend, and eigenvectors are columns. A gradient with a null pointer is zero if it
 // comes in, and is not computed if it goes out.
 //
-// Derived in nbs/spectral/01_power.ipynb, nbs/spectral/02_series.ipynb, nbs/spectral/03_eigh.ipynb,
-// nbs/spectral/04_functions.ipynb and nbs/spectral/13_dominant.ipynb.
+// Derived in nbs/spectral/10_power.ipynb, nbs/spectral/11_series.ipynb, nbs/spectral/13_eigh.ipynb,
+// nbs/spectral/14_functions.ipynb and nbs/spectral/12_dominant.ipynb.
 #pragma once
 
 #include "common/executor.h"

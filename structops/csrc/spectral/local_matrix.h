@@ -1,5 +1,5 @@
 // The matrices that a team works on (see matrix_team.h), for both devices.
-// Explained in nbs/spectral/08_kernels.ipynb.
+// Explained in nbs/spectral/30_kernels.ipynb.
 #pragma once
 
 #include <cstdint>

@@ -3,7 +3,7 @@
 // A batch that is shorter than a vector would leave most lanes idle. Each number here goes through
 // the arithmetic of jacobi.h, so a matrix gets the same bits alone as in any batch.
 //
-// Explained in nbs/spectral/08_kernels.ipynb.
+// Explained in nbs/spectral/30_kernels.ipynb.
 #pragma once
 
 #include "spectral/jacobi.h"

@@ -4,7 +4,7 @@
 // Tensors are transposed into that layout on the way in, and back on the way out. With a plain
 // number for N, the team has a single matrix.
 //
-// Explained in nbs/spectral/08_kernels.ipynb.
+// Explained in nbs/spectral/30_kernels.ipynb.
 #pragma once
 
 #include <algorithm>

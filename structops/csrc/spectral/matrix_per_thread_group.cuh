@@ -3,7 +3,7 @@
 // A block holds as many teams as fill 128 threads, so tiny matrices share a warp. All of its teams
 // take the same steps, and so one barrier serves them all.
 //
-// Explained in nbs/spectral/08_kernels.ipynb.
+// Explained in nbs/spectral/30_kernels.ipynb.
 #pragma once
 
 #include "common/cuda/launch.cuh"

@@ -22,7 +22,7 @@
 // `run_teams<Work>(job, ...)` calls Work::run(team, job) for each of job.count matrices.
 // Work::numbers(job) is the most working memory that it takes.
 //
-// Explained in nbs/spectral/08_kernels.ipynb.
+// Explained in nbs/spectral/30_kernels.ipynb.
 #pragma once
 
 #ifdef STRUCTOPS_CUDA

@@ -3,8 +3,8 @@
 // They touch the matrix through three products of n^2 multiply-adds each. `Held` has those for a
 // matrix that is copied into working memory, and each device has a `Streamed` for larger ones.
 //
-// Derived in nbs/spectral/01_power.ipynb and nbs/spectral/02_series.ipynb, and explained in
-// nbs/spectral/08_kernels.ipynb.
+// Derived in nbs/spectral/10_power.ipynb and nbs/spectral/11_series.ipynb, and explained in
+// nbs/spectral/30_kernels.ipynb.
 #pragma once
 
 #include "spectral/kernels.h"

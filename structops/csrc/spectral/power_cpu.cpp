@@ -1,7 +1,7 @@
 // Power iteration: small matrices one to a lane, and larger ones where they lie, with vectors along
 // their rows. Four rows go at a time, so that they share the loads of the other operand.
-// Derived in nbs/spectral/01_power.ipynb and nbs/spectral/02_series.ipynb, and explained in
-// nbs/spectral/08_kernels.ipynb.
+// Derived in nbs/spectral/10_power.ipynb and nbs/spectral/11_series.ipynb, and explained in
+// nbs/spectral/30_kernels.ipynb.
 #include "spectral/power.h"
 
 namespace structops::spectral {

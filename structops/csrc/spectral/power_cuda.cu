@@ -1,7 +1,7 @@
 // Power iteration: a thread for each row of a small matrix, which stays in shared memory; a block
 // for a larger one, whose warps always read along its rows.
-// Derived in nbs/spectral/01_power.ipynb and nbs/spectral/02_series.ipynb, and explained in
-// nbs/spectral/08_kernels.ipynb.
+// Derived in nbs/spectral/10_power.ipynb and nbs/spectral/11_series.ipynb, and explained in
+// nbs/spectral/30_kernels.ipynb.
 #include "spectral/power.h"
 
 namespace structops::spectral {

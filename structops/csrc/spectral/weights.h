@@ -1,5 +1,5 @@
 // What a gradient is multiplied by in the eigenbasis: one weight for each pair of eigenvalues.
-// Derived in nbs/spectral/03_eigh.ipynb and nbs/spectral/04_functions.ipynb.
+// Derived in nbs/spectral/13_eigh.ipynb and nbs/spectral/14_functions.ipynb.
 #pragma once
 
 #include "spectral/kernels.h"
