@@ -1,31 +1,19 @@
 """Modules built on structops' operators."""
 
-from .affine.grid import LegacyAffineGrid
-from .affine.indexed import IndexLinear
-from .affine.sampled import SampledOutput
-from .butterfly.block_diag import Block2x2DiagProduct
-from .butterfly.layer import Butterfly
-from .butterfly.monarch import Monarch
-from .butterfly.orthogonal import OrthogonalButterfly
-from .butterfly.permutation import Permutation
-from .piecewise.layer import LearnedNonlin
-from .recurrent.modules import VarGRU, VarLSTM, VarSkipGRU, VarSkipLSTM
-from .spectral.layers import PCADenoise, ZCANorm
+from .affine.grid import LegacyAffineGrid as LegacyAffineGrid
+from .affine.indexed import IndexLinear as IndexLinear
+from .affine.sampled import SampledOutput as SampledOutput
+from .butterfly.block_diag import Block2x2DiagProduct as Block2x2DiagProduct
+from .butterfly.layer import Butterfly as Butterfly
+from .butterfly.monarch import Monarch as Monarch
+from .butterfly.orthogonal import OrthogonalButterfly as OrthogonalButterfly
+from .butterfly.permutation import Permutation as Permutation
+from .piecewise.layer import LearnedNonlin as LearnedNonlin
+from .recurrent.modules import VarGRU as VarGRU
+from .recurrent.modules import VarLSTM as VarLSTM
+from .recurrent.modules import VarSkipGRU as VarSkipGRU
+from .recurrent.modules import VarSkipLSTM as VarSkipLSTM
+from .spectral.layers import PCADenoise as PCADenoise
+from .spectral.layers import ZCANorm as ZCANorm
 
-__all__ = [
-    "Block2x2DiagProduct",
-    "Butterfly",
-    "IndexLinear",
-    "LearnedNonlin",
-    "LegacyAffineGrid",
-    "Monarch",
-    "OrthogonalButterfly",
-    "PCADenoise",
-    "Permutation",
-    "SampledOutput",
-    "VarGRU",
-    "VarLSTM",
-    "VarSkipGRU",
-    "VarSkipLSTM",
-    "ZCANorm",
-]
+__all__ = [name for name in dir() if name[0].isupper()]

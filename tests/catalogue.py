@@ -1,4 +1,8 @@
-"""Every public module, and how to call it. An entry keeps its key, which names its checkpoints."""
+"""Every public module, and how to call it. An entry keeps its key, which names its checkpoints.
+
+A module's rows in the operator table are its entries. Those written here are the modules whose
+released checkpoints have other sizes, and those that take more than one tensor.
+"""
 
 from importlib.util import find_spec
 
@@ -6,6 +10,7 @@ import torch
 
 import structops
 from structops import nn, transforms
+from structops._testing.table import MODULES
 
 
 def _adapted():
@@ -72,6 +77,12 @@ CATALOGUE = {
 if find_spec("gpytorch"):
     CATALOGUE["GridGP"] = _grid_gp, _floats(1)
     CATALOGUE["GridInterpolationKernel"] = _grid_kernel, _floats(5, 1)
+_WRITTEN = {name.partition(",")[0] for name in CATALOGUE}
+CATALOGUE |= {
+    row.title.replace(" (", ", ").removesuffix(")"): (row.build, _floats(*row.input_shape))
+    for row in MODULES
+    if row.title.split()[0] not in _WRITTEN
+}
 ADAPTED = "OrthogonalButterfly, adapter"
 WITH_STATISTICS = "PCADenoise", "SampledOutput", "ZCANorm"
 

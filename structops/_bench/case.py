@@ -27,6 +27,7 @@ class Case:
       `memory_of`, the unit is that peer's peak instead.
     - `scored` says that each contender returns its error, to be reported.
     - `rounds` is how many turns each takes. A case that needs fewer is slow, and never `--quick`.
+    - `chapter` is the name of the file that lists it, and `cases_of` sets it.
     """
 
     table: str
@@ -39,6 +40,7 @@ class Case:
     memory_of: str = ""
     scored: bool = False
     rounds: int = 15
+    chapter: str = ""
 
 
 def work(mode: str, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:

@@ -47,6 +47,7 @@ def run_case(case: Case, quick: bool = False) -> dict[str, Any]:
     with backend("native"):
         bounds = roofline(contenders["structops"], case.device)
     result = {
+        "chapter": case.chapter,
         "table": case.table,
         "label": case.label,
         "times": times,

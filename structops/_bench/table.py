@@ -1,6 +1,8 @@
-"""Every family's benchmark cases: the `cases(device)` of its file here."""
+"""Every family's benchmark cases: the `cases(device)` of its file here, if it has one."""
 
+from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 
 from structops._bench.case import Case
 
@@ -9,5 +11,6 @@ _BUILT_ON = {"butterfly": ["models"], "interpolation": ["gp"]}  # these run with
 
 def cases_of(family: str, device: str = "cpu") -> list[Case]:
     """A family's benchmark cases for `"cpu"` or for `"cuda"`."""
-    files = [import_module(f"{__package__}.{n}") for n in [family, *_BUILT_ON.get(family, ())]]
-    return [case for file in files for case in file.cases(device)]
+    chapters = [n for n in [family, *_BUILT_ON.get(family, ())] if find_spec(f"{__package__}.{n}")]
+    files = {name: import_module(f"{__package__}.{name}") for name in chapters}
+    return [replace(case, chapter=n) for n, file in files.items() for case in file.cases(device)]

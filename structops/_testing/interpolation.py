@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 import structops
-from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
+from structops._testing.rows import REAL, Arguments, BadCall, Row, Source, with_backward
 
 
 def dense(indices: Tensor, values: Tensor, size: int) -> Tensor:
@@ -211,4 +211,3 @@ OPERATORS = [
         },
     ),
 ]
-MODULES: list[ModuleRow] = []

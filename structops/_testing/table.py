@@ -1,4 +1,4 @@
-"""Every family's rows, in one place: the `OPERATORS` and `MODULES` of its file here."""
+"""Every family's rows, in one place: the `OPERATORS` and any `MODULES` of its file here."""
 
 from importlib import import_module
 
@@ -9,7 +9,7 @@ _FIRST = "butterfly", "piecewise", "spectral", "interpolation"
 _FILES = [import_module(f"{__package__}.{name}") for name in dict.fromkeys([*_FIRST, *families()])]
 
 OPERATORS: list[Row] = [row for file in _FILES for row in file.OPERATORS]
-MODULES: list[ModuleRow] = [row for file in _FILES for row in file.MODULES]
+MODULES: list[ModuleRow] = [row for file in _FILES for row in getattr(file, "MODULES", ())]
 
 
 def rows_of(family: str | None) -> list[Row]:

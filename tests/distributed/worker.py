@@ -12,6 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from structops import nn
+from structops._testing.rows import Source
+from structops._testing.table import OPERATORS
+from structops.runtime.rules import as_tuple
 
 
 class Loss(torch.nn.Module):
@@ -44,6 +47,33 @@ def check_training(name):
         parallel(*(x.chunk(2)[RANK] for x in inputs)).backward()
     assert_close(gradients(shared), gradients(whole), msg=lambda text: f"{name}: {text}")
     assert_close(shared.state_dict(), whole.state_dict())
+
+
+class Operator(torch.nn.Module):
+    """A row's function, with its numbers as parameters. It is called on a range of its batch."""
+
+    def __init__(self, row):
+        super().__init__()
+        self.row, self.args = row, row.sample(Source(torch.float64, batch=(4,)))
+        self.numbers = torch.nn.ParameterDict()
+        for i, arg in enumerate(self.args):
+            if isinstance(arg, torch.Tensor) and arg.is_floating_point():
+                self.numbers[str(i)] = arg
+
+    def forward(self, start, length):
+        args = [self.numbers.get(str(i), arg) for i, arg in enumerate(self.args)]
+        for i, dim in enumerate(self.row.batch_dims(*args)):
+            args[i] = args[i] if dim is None else args[i].narrow(dim, start, length)
+        outputs = zip(as_tuple(self.row.function(*args)), self.row.output_batch_dims, strict=False)
+        return sum((y + 0.5).abs().pow(3).sum() for y, dim in outputs if dim is not None) / length
+
+
+def check_operator(row):
+    whole, shared = Operator(row), Operator(row)
+    whole(0, 4).backward()
+    parallel = DistributedDataParallel(shared, find_unused_parameters=True)
+    parallel(2 * RANK, 2).backward()
+    assert_close(gradients(shared), gradients(whole), msg=lambda text: f"{row.title}: {text}")
 
 
 def check_whitening(sizes):
@@ -91,6 +121,8 @@ if __name__ == "__main__":
     for name in CATALOGUE:
         if name != "GridGP":  # which is fitted, and not trained
             check_training(name)
+    for row in OPERATORS:
+        check_operator(row)
     for sizes in ([2, 7], [9, 0]):
         check_whitening(sizes)
     for sizes in ([100, 200], [0, 300]) * ("GridGP" in CATALOGUE):

@@ -90,7 +90,7 @@ def test_what_counts_as_an_upgrade_step(text, announces, now):
 def test_every_module_is_in_the_catalogue():
     things = [getattr(s, name) for s in map(import_module, SPACES) for name in s.__all__]
     modules = {t.__name__ for t in things if isinstance(t, type) and issubclass(t, torch.nn.Module)}
-    assert modules == {name.partition(",")[0] for name in CATALOGUE}, "add it to tests/catalogue.py"
+    assert modules == {name.partition(",")[0] for name in CATALOGUE}, "give it a ModuleRow"
 
 
 def test_released_files_are_never_rewritten():
