@@ -1,11 +1,13 @@
 project:
   type: website
   output-dir: _docs
-  pre-render: scripts/render_pages.py
+  pre-render: [scripts/render_pages.py, scripts/sidebar.py]
   resources: [fonts]
   render:
     - docs/index.ipynb # first, which makes it the home page
     - docs/**/*.ipynb
+
+metadata-files: [docs/_sidebar.yml]
 
 execute:
   enabled: false # the pre-render step has run every notebook
@@ -17,38 +19,6 @@ website:
   sidebar:
     style: docked
     collapse-level: 1
-    contents:
-      - docs/index.ipynb
-      - docs/start.ipynb
-      - docs/migrating.ipynb
-      - section: Butterflies
-        contents: docs/butterfly/*.ipynb
-      - section: Learned activations
-        contents: docs/piecewise/*.ipynb
-      - section: Eigenvectors and matrix functions
-        contents: docs/spectral/*.ipynb
-      - section: Interpolation
-        contents: docs/interpolation/*.ipynb
-      - section: Gaussian processes
-        contents: docs/gp/*.ipynb
-      - section: Batched affine maps
-        contents: docs/affine/*.ipynb
-      - section: Recurrent layers
-        contents: docs/recurrent/*.ipynb
-      - section: Pretrained models
-        contents: docs/models/*.ipynb
-      - section: Guides
-        contents:
-          - auto: docs/guides/*.ipynb
-          - docs/exporting.ipynb
-          - docs/distributed.ipynb
-          - docs/gpus.ipynb
-      - docs/api.ipynb
-      - docs/support.ipynb
-      - docs/benchmarks.ipynb
-      - docs/building.ipynb
-      - section: Runtime
-        contents: docs/internals/*.ipynb
 
 format:
   html:
