@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['linear_class', 'as_rows', 'rotated_input', 'rotated_weight', 'stored_weight', 'Adapted', 'attach', 'detach']
 
-# %% ../../nbs/butterfly/27_adapters.ipynb #65c5c67d
+# %% ../../nbs/butterfly/27_adapters.ipynb #247743b8
 import sys
 from functools import cache, partial
 from typing import Any
@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .orthogonal import OrthogonalButterfly
+from .orthogonal import OrthogonalButterfly, rotate
 from ..runtime.computed import computed_weight
 from ..runtime.internals import in_onnx_export
 from ..runtime.precision import rounded, widened
 from ..runtime.rules import without_autocast
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/27_adapters.ipynb #1e26b4b0
+# %% ../../nbs/butterfly/27_adapters.ipynb #5d56bb3a
 def linear_class(layer: nn.Module) -> Any:
     """`nn.Linear` or `Conv1D`, if the layer is one of those; else `None`."""
     for kind in type(layer).__mro__:
@@ -53,7 +53,7 @@ def rotated_weight(layer: nn.Module, weight: Tensor, angles: Tensor, undo: bool 
     if weight.is_meta:
         return weight.clone()  # it is offloaded
     rows = as_rows(layer, weight).to(widened(angles).dtype)
-    rows = layer.butterfly_adapter._rotate(widened(angles), rows, backwards=not undo)
+    rows = rotate(layer.butterfly_adapter, widened(angles), rows, backwards=not undo)
     return as_rows(layer, rows).to(weight.dtype)
 
 # %% ../../nbs/butterfly/27_adapters.ipynb #648dfaef
@@ -65,7 +65,7 @@ def _store(layer: nn.Module, weight: Tensor, angles: Tensor, matrix: Tensor) -> 
     weight.copy_(new.where(as_rows(layer, touched), weight))
     torch.autograd.graph.increment_version(weight)
 
-# %% ../../nbs/butterfly/27_adapters.ipynb #c817b112
+# %% ../../nbs/butterfly/27_adapters.ipynb #9bfd29a4
 _MANAGERS = (
     "accelerate.",
     "torch.nn.modules.module",
@@ -94,7 +94,7 @@ def stored_weight(layer: nn.Module) -> Any:
         raise AttributeError("weight")
     return vars(layer)["weight"]
 
-
+# %% ../../nbs/butterfly/27_adapters.ipynb #f87641ca
 class Adapted(nn.Module):
     """What a linear layer of the class `plain` gains with an adapter."""
 

@@ -31,7 +31,7 @@ def _operands(twiddle: Tensor, input: Tensor, size: int, complex: bool) -> tuple
         raise shape_error("input", f"(..., {', '.join(map(str, ending))})", input)
     return from_pairs("ABCD", twiddle) if complex and input.is_complex() else twiddle, -len(ending)
 
-# %% ../../nbs/butterfly/28_block_diag.ipynb #443b548f
+# %% ../../nbs/butterfly/28_block_diag.ipynb #28e4e13f
 @leaf()
 class Block2x2Diag(nn.Module):
     """One factor of even `size`. `ABCD` is (2, 2, size/2), with a further 2 if complex."""
@@ -57,9 +57,8 @@ class Block2x2Diag(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         """Multiplies `input`, (..., size) or as pairs (..., size, 2), by the factor."""
         ABCD, dim = _operands(self.ABCD, input, self.size, self.complex)
-        return butterfly_factor_mult(ABCD, input.unflatten(dim, (2, self.size // 2))).flatten(
-            dim - 1, dim
-        )
+        halves = input.unflatten(dim, (2, self.size // 2))
+        return butterfly_factor_mult(ABCD, halves).flatten(dim - 1, dim)
 
     def extra_repr(self) -> str:
         """The constructor's arguments."""
@@ -72,7 +71,7 @@ class Block2x2Diag(nn.Module):
 
         return super()._apply(convert, *args, **kwargs)
 
-
+# %% ../../nbs/butterfly/28_block_diag.ipynb #710c18b2
 @leaf()
 class Block2x2DiagProduct(nn.Module):
     """A tied butterfly of `size`, a power of two up to 2^28, kept as separate factors.

@@ -19,19 +19,18 @@ def _unitary(shape: torch.Size, like: Tensor) -> Tensor:
     matrices = torch.stack([a, b, -phase * b.conj(), phase * a.conj()], -1)
     return torch.unflatten(matrices / torch.hypot(a.abs(), b.abs()).unsqueeze(-1), -1, (2, 2))
 
-# %% ../../nbs/butterfly/21_init.ipynb #e9e3d046
+# %% ../../nbs/butterfly/21_init.ipynb #2995434e
 def fourier_twiddle(log_n: int, increasing_stride: bool) -> Tensor:
     """One block of the normalised FFT, in complex128 on the CPU."""
     stride = torch.tensor(strides(log_n, increasing_stride), device="cpu").unsqueeze(1)
     turns = (torch.arange(2 ** (log_n - 1), device="cpu") % stride).double() / stride
     omega = torch.exp(-1j * torch.pi * turns)
     one = torch.ones_like(omega)
-    matrices: Tensor = (
-        torch.stack([one, omega, one, -omega], -1).reshape(log_n, -1, 2, 2) * 0.5**0.5
-    )
+    matrices: Tensor = torch.stack([one, omega, one, -omega], -1) * 0.5**0.5
+    matrices = matrices.reshape(log_n, -1, 2, 2)
     return matrices if increasing_stride else matrices.mT
 
-
+# %% ../../nbs/butterfly/21_init.ipynb #57666091
 INITS = ("randn", "ortho", "identity", "fft_no_br", "ifft_no_br")
 
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Butterfly']
 
-# %% ../../nbs/butterfly/20_layer.ipynb #ab2eb5e6
+# %% ../../nbs/butterfly/20_layer.ipynb #f390981f
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,29 @@ from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/20_layer.ipynb #d2678c9b
+# %% ../../nbs/butterfly/20_layer.ipynb #170b8469
+def _times(layer: "Butterfly", twiddle: Tensor, x: Tensor) -> Tensor:
+    kept = min(layer.n, layer.out_features)
+    y = butterfly_multiply(twiddle, x.unsqueeze(-2), layer.increasing_stride, kept).flatten(-2)
+    return y if y.shape[-1] == layer.out_features else y[..., : layer.out_features]
+
+# %% ../../nbs/butterfly/20_layer.ipynb #9bdd5430
+def _times_transpose(layer: "Butterfly", twiddle: Tensor, x: Tensor) -> Tensor:
+    nstack, n = layer.nstack, layer.n
+    x = pad(x, (0, nstack * n - layer.out_features)).unflatten(-1, (nstack, n))
+    increasing = layer.increasing_stride == (layer.nblocks % 2 == 0)
+    y = butterfly_multiply(twiddle.flip(1, 2).mT, x, increasing, layer.in_features)
+    return y.sum(-2, dtype=y.dtype) if nstack > 1 else y.squeeze(-2)
+
+# %% ../../nbs/butterfly/20_layer.ipynb #c5db1ca8
+def _dense(layer: "Butterfly", twiddle: Tensor) -> Tensor:
+    size = min(layer.in_features, layer.out_features)
+    identity = torch.eye(size, dtype=twiddle.dtype, device=twiddle.device)
+    if size < layer.in_features:
+        return _times_transpose(layer, twiddle, identity)
+    return _times(layer, twiddle, identity).T.contiguous()
+
+# %% ../../nbs/butterfly/20_layer.ipynb #7141952d
 @leaf("to_dense")
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
@@ -66,13 +89,8 @@ class Butterfly(KeepsComplex):
         log_n = max(1, (self.in_features - 1).bit_length())
         self.n = 1 << log_n
         self.nstack = math.ceil(self.out_features / self.n)
-
-        if (
-            dtype is None
-            and isinstance(init, Tensor)
-            and (init.is_floating_point() or init.is_complex())
-        ):
-            dtype = init.real.dtype
+        if dtype is None and isinstance(init, Tensor):
+            dtype = init.real.dtype if init.is_floating_point() or init.is_complex() else None
         options: dict[str, Any] = {"device": device, "dtype": parameter_dtype(dtype, complex)}
         shape = (self.nstack, self.nblocks, log_n, self.n // 2, 2, 2)
         check_total("in_features, out_features and nblocks", math.prod(shape))
@@ -92,17 +110,9 @@ class Butterfly(KeepsComplex):
         """
         check_type("increasing_stride", increasing_stride, bool)
         twiddle = factorise(matrix, increasing_stride)
-        n = len(matrix)
-        return cls(
-            n,
-            n,
-            False,
-            matrix.is_complex(),
-            increasing_stride,
-            twiddle,
-            device=matrix.device,
-            dtype=matrix.dtype,
-        )
+        n, complex = len(matrix), matrix.is_complex()
+        options: dict[str, Any] = {"device": matrix.device, "dtype": matrix.dtype}
+        return cls(n, n, False, complex, increasing_stride, twiddle, **options)
 
     @property
     def complex(self) -> bool:
@@ -133,41 +143,21 @@ class Butterfly(KeepsComplex):
             x = x.to(twiddle.dtype)
         if conjugate:
             twiddle = twiddle.conj()
-        y = self._times_transpose(twiddle, x) if transpose else self._times(twiddle, x)
+        y = _times_transpose(self, twiddle, x) if transpose else _times(self, twiddle, x)
         y = y.contiguous() if bias is None else y + bias.to(y.dtype)
         return y if rows is input else written_out(y, (*input.shape[:-1], y.shape[-1]))
-
-    def _times(self, twiddle: Tensor, x: Tensor) -> Tensor:
-        kept = min(self.n, self.out_features)
-        y = butterfly_multiply(twiddle, x.unsqueeze(-2), self.increasing_stride, kept).flatten(-2)
-        return y if y.shape[-1] == self.out_features else y[..., : self.out_features]
-
-    def _times_transpose(self, twiddle: Tensor, x: Tensor) -> Tensor:
-        x = pad(x, (0, self.nstack * self.n - self.out_features)).unflatten(
-            -1, (self.nstack, self.n)
-        )
-        increasing = self.increasing_stride == (self.nblocks % 2 == 0)
-        y = butterfly_multiply(twiddle.flip(1, 2).mT, x, increasing, self.in_features)
-        return y.sum(-2, dtype=y.dtype) if self.nstack > 1 else y.squeeze(-2)
 
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix, without the bias. It is differentiable."""
         refresh_weights(self)
-        return self._dense(self.twiddle)
+        return _dense(self, self.twiddle)
 
     @property
     def weight(self) -> Tensor:
         """The same matrix, computed when it is used. It is read-only."""
         refresh_weights(self)
         shape = self.out_features, self.in_features
-        return computed_weight(self, self._dense, shape, self.twiddle)
-
-    def _dense(self, twiddle: Tensor) -> Tensor:
-        size = min(self.in_features, self.out_features)
-        identity = torch.eye(size, dtype=twiddle.dtype, device=twiddle.device)
-        if size < self.in_features:
-            return self._times_transpose(twiddle, identity)
-        return self._times(twiddle, identity).T.contiguous()
+        return computed_weight(self, partial(_dense, self), shape, self.twiddle)
 
     def extra_repr(self) -> str:
         """The constructor's arguments."""
@@ -183,11 +173,7 @@ class Butterfly(KeepsComplex):
     ) -> None:
         # Early versions of torch_butterfly saved complex parameters as real pairs.
         for name, parameter in self.named_parameters(recurse=False):
-            saved = state_dict.get(prefix + name)
-            if (
-                parameter.is_complex()
-                and isinstance(saved, Tensor)
-                and saved.shape == (*parameter.shape, 2)
-            ):
+            saved, as_pairs = state_dict.get(prefix + name), (*parameter.shape, 2)
+            if parameter.is_complex() and isinstance(saved, Tensor) and saved.shape == as_pairs:
                 state_dict[prefix + name] = torch.complex(*saved.unbind(-1))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

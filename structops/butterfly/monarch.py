@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['check_groups', 'Monarch']
 
-# %% ../../nbs/butterfly/25_monarch.ipynb #10cce269
+# %% ../../nbs/butterfly/25_monarch.ipynb #7405a328
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,12 +24,38 @@ from ..runtime.sharing import unexpanded, written_out
 from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/25_monarch.ipynb #a530652c
+# %% ../../nbs/butterfly/25_monarch.ipynb #34403d30
 def check_groups(groups: int) -> int:
     """`groups` as a number of groups, from 1 to 4096."""
     return check_integer("groups", groups, 1, 4096)
 
 
+def _sizes(rows: int, columns: int, g: int) -> tuple[int, int, int]:
+    """p, s and m."""
+    p, s = -(-columns // g), -(-rows // g)
+    return p, s, -(-min(p, s) // g) * g
+
+# %% ../../nbs/butterfly/25_monarch.ipynb #139f0286
+def _dense(rows: int, columns: int, g: int, weight1: Tensor, weight2: Tensor) -> Tensor:
+    p, s, _ = _sizes(rows, columns, g)
+    left, right = weight2.reshape(s, g, -1, g), weight1.reshape(g, -1, g, p)
+    matrix = torch.einsum("jurl,urlk->jluk", left, right).reshape(s * g, g * p)
+    return matrix[:rows, :columns].contiguous()
+
+# %% ../../nbs/butterfly/25_monarch.ipynb #1bcf86a9
+def _closest(matrix: Tensor, g: int) -> tuple[Tensor, Tensor]:
+    """`weight1` and `weight2`."""
+    rows, columns = matrix.shape
+    p, s, m = _sizes(rows, columns, g)
+    padded = pad(matrix, (0, g * p - columns, 0, g * s - rows))
+    blocks = padded.reshape(s, g, g, p).permute(1, 2, 0, 3)  # (l, u, s, p)
+    U, sizes, Vh = torch.linalg.svd(blocks, full_matrices=False)
+    roots = sizes[..., : m // g].sqrt()
+    left, right = U[..., : m // g] * roots[..., None, :], roots[..., None] * Vh[:, :, : m // g]
+    weight1 = right.permute(1, 2, 0, 3).reshape(g, m, p, 1)
+    return weight1, left.permute(2, 1, 3, 0).reshape(1, s, m, g)
+
+# %% ../../nbs/butterfly/25_monarch.ipynb #738e5d6f
 @leaf("to_dense")
 class Monarch(KeepsComplex):
     """A linear layer whose matrix is a product of two Kronecker-sparse factors.
@@ -56,8 +83,7 @@ class Monarch(KeepsComplex):
         self.out_features = check_width("out_features", out_features)
         self.groups = g = check_groups(groups)
         check_type("bias", bias, bool)
-        p, s = -(-self.in_features // g), -(-self.out_features // g)
-        m = -(-min(p, s) // g) * g
+        p, s, m = _sizes(self.out_features, self.in_features, g)
         check_total("in_features, out_features and groups", g * m * (p + s))
         options: dict[str, Any] = {"device": device, "dtype": parameter_dtype(dtype, complex=False)}
         self.weight1 = nn.Parameter(torch.empty(g, m, p, 1, **options))
@@ -96,21 +122,15 @@ class Monarch(KeepsComplex):
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix, without the bias. It is differentiable."""
         refresh_weights(self)
-        return self._dense(self.weight1, self.weight2)
+        return _dense(self.out_features, self.in_features, self.groups, self.weight1, self.weight2)
 
     @property
     def weight(self) -> Tensor:
         """The same matrix, computed when it is used. It is read-only."""
         refresh_weights(self)
         shape = self.out_features, self.in_features
-        return computed_weight(self, self._dense, shape, self.weight1, self.weight2)
-
-    def _dense(self, weight1: Tensor, weight2: Tensor) -> Tensor:
-        g = self.groups
-        p, s = -(-self.in_features // g), -(-self.out_features // g)
-        left, right = weight2.reshape(s, g, -1, g), weight1.reshape(g, -1, g, p)
-        matrix = torch.einsum("jurl,urlk->jluk", left, right).reshape(s * g, g * p)
-        return matrix[: self.out_features, : self.in_features].contiguous()
+        matrix = partial(_dense, *shape, self.groups)
+        return computed_weight(self, matrix, shape, self.weight1, self.weight2)
 
     @classmethod
     def from_dense(cls, matrix: Tensor, *, groups: int = 4) -> "Monarch":
@@ -120,16 +140,11 @@ class Monarch(KeepsComplex):
         check_matrix("matrix", matrix)
         rows, columns = matrix.shape
         layer = cls(columns, rows, groups, bias=False, device="meta", dtype=matrix.dtype)
-        (g, m, p, _), s = layer.weight1.shape, layer.weight2.shape[1]
-        padded = pad(widened(matrix.detach()), (0, g * p - columns, 0, g * s - rows))
-        blocks = padded.reshape(s, g, g, p).permute(1, 2, 0, 3)  # (l, u, s, p)
-        U, sizes, Vh = torch.linalg.svd(blocks, full_matrices=False)
-        roots = sizes[..., : m // g].sqrt()
-        left, right = U[..., : m // g] * roots[..., None, :], roots[..., None] * Vh[:, :, : m // g]
+        weight1, weight2 = _closest(widened(matrix.detach()), layer.groups)
         layer.to_empty(device=matrix.device)
         with torch.no_grad():
-            layer.weight1.copy_(right.permute(1, 2, 0, 3).reshape(g, m, p, 1))
-            layer.weight2.copy_(left.permute(2, 1, 3, 0).reshape(1, s, m, g))
+            layer.weight1.copy_(weight1)
+            layer.weight2.copy_(weight2)
         return layer
 
     def extra_repr(self) -> str:

@@ -6,7 +6,7 @@
 __all__ = ['as_diagonals', 'as_matrices', 'step', 'check_nblocks', 'strides', 'multiply', 'levels', 'step_backward',
            'chain_backward', 'multiply_backward', 'butterfly_multiply']
 
-# %% ../../nbs/butterfly/11_multiply.ipynb #cebd8585
+# %% ../../nbs/butterfly/11_multiply.ipynb #cb39bb88
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .blocks import multiply_by_blocks
 from .factor import factor, factor_backward
+from .kronecker_sparse import multiply_by_blocks
 from structops.runtime.arguments import (
     check_alike,
     check_dense,
@@ -84,7 +84,7 @@ def multiply(
         x = step(ABCD, x)
     return x[..., :output_size]
 
-# %% ../../nbs/butterfly/11_multiply.ipynb #03036a05
+# %% ../../nbs/butterfly/11_multiply.ipynb #f4adeaaf
 def levels(steps: Sequence[Tensor], x: Tensor) -> list[Tensor]:
     """`x`, and its value after each of the steps."""
     values = [x]
@@ -111,7 +111,7 @@ def chain_backward(
         d_matrices.append(d)
     return d_matrices[::-1], g
 
-
+# %% ../../nbs/butterfly/11_multiply.ipynb #8a405826
 def multiply_backward(
     g: Tensor,
     twiddle: Tensor,
@@ -121,7 +121,7 @@ def multiply_backward(
     *,
     needs: tuple[bool, ...],
 ) -> Gradients:
-    """The gradients of `multiply`. Trimming the output pads its gradient, and padding trims."""
+    """The gradients of `multiply`."""
     n, m = 2 * twiddle.shape[3], x.shape[-1]
     g, x = pad(g, (0, n - g.shape[-1])), pad(x, (0, n - m))
     d_matrices, d_x = chain_backward(g, _steps(twiddle, increasing_stride), x, needs)

@@ -27,7 +27,7 @@ from ..runtime.modules import parameter_dtype
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/23_transforms.ipynb #200228d5
+# %% ../../nbs/butterfly/23_transforms.ipynb #3c79f887
 @leaf("to_dense")
 class Transform(torch.nn.Module):
     """What the functions of `structops.transforms` return.
@@ -69,9 +69,8 @@ class Transform(torch.nn.Module):
     def to_dense(self) -> Tensor:
         """The (out_features, in_features) matrix. It is differentiable."""
         like = self.butterfly.twiddle.real
-        return self.forward(
-            torch.eye(self.in_features, dtype=like.dtype, device=like.device)
-        ).T.contiguous()
+        identity = torch.eye(self.in_features, dtype=like.dtype, device=like.device)
+        return self.forward(identity).T.contiguous()
 
     def extra_repr(self) -> str:
         """Its sizes."""
@@ -138,7 +137,7 @@ def _by_pair(diagonal: Tensor, n: int, stride: int) -> Tensor:
     """A diagonal, padded with ones, as (n/2, 2): its entries at the two ends of each pair."""
     return pad(diagonal, (0, n - len(diagonal)), value=1).view(-1, 2, stride).mT.reshape(-1, 2)
 
-# %% ../../nbs/butterfly/23_transforms.ipynb #a6566efa
+# %% ../../nbs/butterfly/23_transforms.ipynb #a4f23921
 def _convolution(column: Tensor, row: Tensor) -> Tensor:
     """The twiddles of a Toeplitz matrix."""
     n = len(column)
@@ -150,7 +149,7 @@ def _convolution(column: Tensor, row: Tensor) -> Tensor:
     there[-1] *= _by_pair(spectrum, n, 1)[:, :, None]
     return torch.stack([there, back.conj()])
 
-
+# %% ../../nbs/butterfly/23_transforms.ipynb #6b0086d8
 def _values(name: str, vector: Tensor) -> Tensor:
     check_type(name, vector, Tensor)
     check_alike(**{name: vector})
@@ -194,7 +193,7 @@ def circulant(
     _values("column", column)
     return toeplitz(column, column.flip(0).roll(1), device=device, dtype=dtype)
 
-# %% ../../nbs/butterfly/23_transforms.ipynb #54eee95b
+# %% ../../nbs/butterfly/23_transforms.ipynb #48d1cad1
 def _fourier(
     before: Tensor, after: Tensor, order: Tensor, gain: float
 ) -> tuple[Tensor, Tensor | None]:
@@ -206,11 +205,8 @@ def _fourier(
         before, order = before[reversal], order[reversal]
     else:
         chirp = _turns(_indices(n) ** 2, 2 * n)
-        twiddle, before, after = (
-            _convolution(chirp.conj(), chirp.conj()),
-            before * chirp,
-            after * chirp,
-        )
+        twiddle = _convolution(chirp.conj(), chirp.conj())
+        before, after = before * chirp, after * chirp
         stride = twiddle.shape[2]
     nblocks, log_n, pairs = twiddle.shape[:3]
     twiddle *= gain ** (1 / (nblocks * log_n))  # shared, so that all steps learn at one pace
@@ -218,7 +214,7 @@ def _fourier(
     twiddle[-1, -1] *= _by_pair(after, 2 * pairs, pairs)[:, :, None]
     return twiddle, None if order.equal(_indices(n)) else order
 
-
+# %% ../../nbs/butterfly/23_transforms.ipynb #2e9ecf20
 def _scaled_fourier(n: int, gain: float) -> tuple[Tensor, Tensor | None]:
     ones = torch.ones(n, dtype=torch.float64, device="cpu")
     return _fourier(ones, ones, _indices(n), gain)
