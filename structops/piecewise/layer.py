@@ -23,7 +23,7 @@ from ..runtime.traceable import leaf
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# %% ../../nbs/piecewise/20_layer.ipynb #8bce3cb9
+# %% ../../nbs/piecewise/20_layer.ipynb #c7007a72
 Init = str | Callable[[Tensor], Tensor]
 INITS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -51,7 +51,7 @@ def _values(function: Callable[..., Any], points: Tensor) -> Tensor:
             errors.append(error)
     raise TypeError(f"init must map a CPU tensor to its values, got {errors[0]!r}") from errors[0]
 
-
+# %% ../../nbs/piecewise/20_layer.ipynb #cbfecf66
 def starting_slopes(init: Init, num_pieces: int, spacing: float) -> list[float]:
     """The slopes that match `init` at the knots."""
     if isinstance(init, str) and init not in INITS:
@@ -66,16 +66,28 @@ def starting_slopes(init: Init, num_pieces: int, spacing: float) -> list[float]:
     points = spacing * torch.tensor(steps, dtype=torch.float64, device="cpu")
     values = _values(function, points)
     if values.shape != points.shape:
-        raise ValueError(
-            f"init must keep a tensor's shape, {len(steps)}, got {tuple(values.shape)}"
-        )
+        got = tuple(values.shape)
+        raise ValueError(f"init must keep a tensor's shape, {len(steps)}, got {got}")
     if not values.isfinite().all():
         raise ValueError(f"init must be finite up to ±{far * spacing}, got {values.tolist()}")
     if values[K].abs() > min(1e-6, 1e-4 * float(values[K - 1 : K + 2].abs().max())):
         raise ValueError(f"init must have f(0) = 0, got {values[K].item()}")
     return (values.diff() / points.diff()).tolist()
 
-# %% ../../nbs/piecewise/20_layer.ipynb #c021c11d
+# %% ../../nbs/piecewise/20_layer.ipynb #ca8a30e3
+def _draw(ax: "Axes", params: Tensor, channels: list[int]) -> None:
+    K = params.shape[1] // 2
+    reach = K * max((params[channel, 0].exp().item() for channel in channels), default=0)
+    for channel in channels:
+        x = params[channel, 0].exp() * torch.arange(-K, K + 1, device="cpu")
+        x[0], x[-1] = -reach, reach
+        y = nonlin(x, params[channel, None], 0)
+        ax.plot(x, y, marker=".", markevery=slice(1, -1), label=f"channel {channel}")
+    ax.set(xlabel="x", ylabel="f(x)")
+    if 1 < len(channels) <= 10:
+        ax.legend(frameon=False)
+
+# %% ../../nbs/piecewise/20_layer.ipynb #c5aec54e
 def check_pieces(num_pieces: int, spacing: float) -> tuple[int, float]:
     """Requires an even number of pieces, and a positive spacing."""
     num_pieces = check_integer("num_pieces", num_pieces, least=2)
@@ -85,7 +97,17 @@ def check_pieces(num_pieces: int, spacing: float) -> tuple[int, float]:
         raise ValueError(f"spacing must be positive and finite, got {spacing}")
     return num_pieces, float(spacing)
 
-# %% ../../nbs/piecewise/20_layer.ipynb #d29592b4
+
+def _check_channels(channels: Any, count: int) -> list[int]:
+    channels = channels.tolist() if isinstance(channels, Tensor) else channels
+    chosen = []
+    for channel in channels if isinstance(channels, Iterable) else [channels]:
+        if not -count <= check_integer("channels", channel) < count:
+            raise IndexError(f"channels must be between {-count} and {count - 1}, got {channel}")
+        chosen.append(channel)
+    return chosen
+
+# %% ../../nbs/piecewise/20_layer.ipynb #dba6b64d
 @leaf("total_variation")
 class LearnedNonlin(nn.Module):
     """A learned piecewise-linear activation for each channel. See `learned_nonlin`.
@@ -156,32 +178,13 @@ class LearnedNonlin(nn.Module):
     ) -> "Axes":
         """Draws the functions of some `channels`, by default the first 8, and returns the axes."""
         count = self.num_channels
-        if channels is None:
-            channels = range(min(8, count))
-        if isinstance(channels, Tensor):
-            channels = channels.tolist()
-        chosen = []
-        for channel in channels if isinstance(channels, Iterable) else [channels]:
-            if not -count <= check_integer("channels", channel) < count:
-                raise IndexError(
-                    f"channels must be between {-count} and {count - 1}, got {channel}"
-                )
-            chosen.append(channel)
+        chosen = _check_channels(range(min(8, count)) if channels is None else channels, count)
         if ax is None:
             import matplotlib.pyplot as plt
 
             ax = plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
         refresh_weights(self)
-        params, K = self.params.detach().cpu().double(), self.num_pieces // 2
-        reach = K * max((params[channel, 0].exp().item() for channel in chosen), default=0)
-        for channel in chosen:
-            x = params[channel, 0].exp() * torch.arange(-K, K + 1, device="cpu")
-            x[0], x[-1] = -reach, reach
-            y = nonlin(x, params[channel, None], 0)
-            ax.plot(x, y, marker=".", markevery=slice(1, -1), label=f"channel {channel}")
-        ax.set(xlabel="x", ylabel="f(x)")
-        if 1 < len(chosen) <= 10:
-            ax.legend(frameon=False)
+        _draw(ax, self.params.detach().cpu().double(), chosen)
         return ax
 
     def extra_repr(self) -> str:

@@ -87,7 +87,7 @@ def nonlin_backward(
     beyond = torch.cat([-inwards(H[:, :K]), inwards(H[:, K:].flip(1)).flip(1)], 1)
     return d_x, torch.cat([(b * H).sum(1, keepdim=True), M + L * beyond], 1)
 
-# %% ../../nbs/piecewise/10_nonlin.ipynb #0583bfa9
+# %% ../../nbs/piecewise/10_nonlin.ipynb #87264878
 MOST_PIECES = 2**24  # float32 counts exactly up to here
 
 
@@ -134,7 +134,7 @@ _operator = register(
     onnx=_for_onnx,
 )
 
-
+# %% ../../nbs/piecewise/10_nonlin.ipynb #66371c11
 def _once(input: Tensor, params: Tensor, dim: int) -> Tensor:
     """The operator, on no more than one of the repeats of an expanded operand."""
     if unexpanded(input, 0) is input and unexpanded(params, 1) is params:
