@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['AdapterTrainer']
 
-# %% ../nbs/models/22_trainer.ipynb #ec1af6fe
+# %% ../nbs/models/22_trainer.ipynb #96131baf
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from .models.base import trainable
+from .models.record import trainable
 from .models.saving import CHECKPOINT, save_adapters, write
 
 # %% ../nbs/models/22_trainer.ipynb #e519c32c

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['replace_activations']
 
-# %% ../../nbs/models/12_activations.ipynb #937e81d4
+# %% ../../nbs/models/12_activations.ipynb #ac83c469
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,15 +16,15 @@ from torch import nn
 
 from .converted import ConvertedActivation, Layout, format_1_layouts, migrate
 from .dispatch import has_own_forward, offloaded_with_a_parent
-from .parents import tell_parents
+from .parents import tell_of_new_layouts, tell_parents
 from .record import Plan, carry_out
 from .targets import Targets, matching, names_of, without_obstacles
 from .trial import Call, trial_run
-from ..piecewise.fit import as_activation, best_fit, fit_at
+from ..piecewise.fit import Fit, as_activation, best_fit, fit_at
 from ..piecewise.layer import check_pieces
 from ..runtime.arguments import check_integer, check_type
 
-# %% ../../nbs/models/12_activations.ipynb #9c849a54
+# %% ../../nbs/models/12_activations.ipynb #a4657673
 def _feature_dim(calls: Sequence[Call]) -> int | None:
     """A dimension that holds the features in every call."""
     found = []
@@ -43,8 +44,14 @@ def _layout(calls: Sequence[Call], dim: int | None) -> Layout | None:
     return Layout(dim, tuple(sorted({max(1, call.shape[dim]) for call in calls})))
 
 
+def _check_dim(dim: int | None, sites: Iterable[Sequence[Call]]) -> None:
+    rank = max((len(call.shape) for calls in sites for call in calls), default=None)
+    if dim is not None and rank is not None and not -rank <= dim < rank:
+        raise ValueError(f"dim must be between {-rank} and {rank - 1}, got {dim}")
+
+# %% ../../nbs/models/12_activations.ipynb #6dab44ff
 def _converted(
-    name: str, module: nn.Module, calls: Sequence[Call], dim: int | None, *pieces: Any
+    name: str, module: nn.Module, calls: Sequence[Call], dim: int | None, fit: Fit
 ) -> ConvertedActivation:
     if (layout := _layout(calls, dim)) is None:
         why = "no one dimension holds its features; pass dim, with targets, to choose one"
@@ -52,11 +59,20 @@ def _converted(
         layout = Layout(1 if dim is None else dim, (1,))
     layout = layout._replace(in_place=any(call.in_place for call in calls))
     dtype = torch.promote_types(calls[0].dtype, torch.float32)
-    new = ConvertedActivation(module, layout, *pieces, device=calls[0].device, dtype=dtype)
+    new = ConvertedActivation(module, layout, fit, device=calls[0].device, dtype=dtype)
     new.format_1 = format_1_layouts(module, [call.shape for call in calls], dim)
     return new
 
-# %% ../../nbs/models/12_activations.ipynb #2c5b0287
+# %% ../../nbs/models/12_activations.ipynb #2d79feea
+def _put_in(model: nn.Module, planned: Plan) -> list[str]:
+    carry_out(model, planned)
+    model.register_load_state_dict_pre_hook(migrate)
+    model.register_load_state_dict_post_hook(tell_of_new_layouts)
+    tell_parents(model)
+    new = set(planned.values())
+    return [name for name, m in model.named_modules(remove_duplicate=False) if m in new]
+
+# %% ../../nbs/models/12_activations.ipynb #7db1c0ba
 @torch.inference_mode(False)  # or the new parameters could never be trained
 def replace_activations(
     model: nn.Module,
@@ -86,27 +102,21 @@ def replace_activations(
     num_pieces, _ = check_pieces(num_pieces, 1 if spacing is None else spacing)
     if as_activation(model):
         raise ValueError(f"model must contain the activations, got a bare {type(model).__name__}")
-    chosen = names_of(model, lambda module: not has_own_forward(module) and as_activation(module))
+    function: Any = cache(as_activation)
+    chosen = names_of(model, lambda module: not has_own_forward(module) and function(module))
     if targets is not None:
         chosen = matching(chosen, targets, "activations")
     seen = trial_run(model, example_input, chosen)
-    rank = max((len(call.shape) for calls in seen.values() for call in calls), default=None)
-    if dim is not None and rank is not None and not -rank <= dim < rank:
-        raise ValueError(f"dim must be between {-rank} and {rank - 1}, got {dim}")
+    _check_dim(dim, seen.values())
     chosen = {module: names for module, names in chosen.items() if module in seen}
     obstacles, fits = offloaded_with_a_parent(model, chosen), {}
     for module in chosen:
-        f: Any = as_activation(module)
+        f = function(module)
         fit = best_fit(f, num_pieces) if spacing is None else fit_at(f, num_pieces, float(spacing))
-        fits[module] = num_pieces, fit.spacing
+        fits[module] = fit
         if fit.worst > 0.5:
             obstacles[module] = f"{num_pieces} pieces {fit.spacing:.3g} apart cannot follow it"
     chosen, planned = without_obstacles(chosen, obstacles, "fixed activation modules"), Plan()
     for module, names in chosen.items():
-        planned[module] = _converted(names[0], module, seen[module], dim, *fits[module])
-    carry_out(model, planned)
-    model.register_load_state_dict_pre_hook(migrate)
-    model.register_load_state_dict_post_hook(tell_parents)  # as a load may change a layout
-    tell_parents(model)
-    new = set(planned.values())
-    return [name for name, m in model.named_modules(remove_duplicate=False) if m in new]
+        planned[module] = _converted(names[0], module, seen[module], dim, fits[module])
+    return _put_in(model, planned)

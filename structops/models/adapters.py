@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_butterfly_adapters', 'merge_adapters']
 
-# %% ../../nbs/models/10_adapters.ipynb #ecfcb841
+# %% ../../nbs/models/10_adapters.ipynb #840c99c8
 from collections.abc import Sequence
 
 import torch
@@ -13,10 +13,17 @@ from torch import nn
 
 from ..butterfly.adapters import Adapted, detach, rotated_weight
 from ..butterfly.multiply import check_nblocks
-from .base import mark_saved, marked, note_changed, trainable
 from .dispatch import device_of, fetched, store, unhooked
 from .parents import tell_parents
-from .record import carry_out, new_adapter, train_only
+from structops.models.record import (
+    carry_out,
+    mark_saved,
+    marked,
+    new_adapter,
+    note_changed,
+    train_only,
+    trainable,
+)
 from structops.models.targets import (
     Names,
     Targets,
@@ -29,7 +36,7 @@ from structops.models.targets import (
 from ..runtime.arguments import check_type
 from ..runtime.rules import without_autocast
 
-# %% ../../nbs/models/10_adapters.ipynb #a0b91031
+# %% ../../nbs/models/10_adapters.ipynb #1c5cb41d
 def _heads(model: nn.Module, modules_to_save: Sequence[str] | None) -> Names:
     """The modules that are named, and all that they hold."""
     if isinstance(modules_to_save, str):
@@ -44,7 +51,7 @@ def _heads(model: nn.Module, modules_to_save: Sequence[str] | None) -> Names:
             raise ValueError(f"modules_to_save must not be offloaded, got {name}")
     return parts
 
-
+# %% ../../nbs/models/10_adapters.ipynb #2c28b118
 @torch.inference_mode(False)  # or the new parameters could never be trained
 def add_butterfly_adapters(
     model: nn.Module,
@@ -84,7 +91,7 @@ def add_butterfly_adapters(
     tell_parents(model)
     return [names[0] for names in chosen.values()]
 
-# %% ../../nbs/models/10_adapters.ipynb #2551ec16
+# %% ../../nbs/models/10_adapters.ipynb #04e198ba
 def merge_adapters(model: nn.Module) -> list[str]:
     """Folds each adapter into its layer's weight and removes it, in place. Returns their names.
 
@@ -98,11 +105,8 @@ def merge_adapters(model: nn.Module) -> list[str]:
     for layer in names:
         W = fetched(layer, "weight")
         with torch.no_grad(), without_autocast([W]):
-            store(
-                layer,
-                "weight",
-                rotated_weight(layer, W, fetched(layer.butterfly_adapter, "angles")),
-            )
+            angles = fetched(layer.butterfly_adapter, "angles")
+            store(layer, "weight", rotated_weight(layer, W, angles))
         note_changed(layer, "weight")
         with unhooked(layer):
             detach(layer)

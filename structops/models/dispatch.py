@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/models/93_dispatch.ipynb #389d63df
+# %% ../../nbs/models/93_dispatch.ipynb #e71c0d47
 def _hooks(module: nn.Module) -> list[Any]:
     hook = vars(module).get("_hf_hook")
     return [h for h in getattr(hook, "hooks", [hook]) if hasattr(h, "execution_device")]
@@ -40,7 +40,7 @@ def offloaded_with_a_parent(model: nn.Module, some: Collection[nn.Module]) -> di
         module: "it is offloaded as a part of its parent" for module in some if module in inside
     }
 
-
+# %% ../../nbs/models/93_dispatch.ipynb #2935d359
 def device_of(module: nn.Module, parameter: Tensor) -> torch.device:
     """Where the module computes with one of its own parameters."""
     hook = _offloading(module)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_pretrained']
 
-# %% ../../nbs/models/21_pretrained.ipynb #8ef5cc59
+# %% ../../nbs/models/21_pretrained.ipynb #6a64bd48
 from collections.abc import Collection
 from functools import cache
 from importlib import import_module
@@ -14,10 +14,19 @@ from typing import Any
 
 import torch
 
-from .base import mark_saved, note_base, vocabulary
 from .dispatch import keep_in_memory
 from .parents import TRIPWIRES, tell_parents
-from .record import Record, carry_out, check_version, describe, plan, train_only
+from structops.models.record import (
+    Record,
+    carry_out,
+    check_version,
+    describe,
+    mark_saved,
+    note_base,
+    plan,
+    train_only,
+    vocabulary,
+)
 from structops.models.saving import (
     RECORD,
     TENSORS,
@@ -27,7 +36,7 @@ from structops.models.saving import (
     read_tensors,
 )
 
-# %% ../../nbs/models/21_pretrained.ipynb #f5e2d8d4
+# %% ../../nbs/models/21_pretrained.ipynb #1e649e68
 def _own_record(model: Any, absent: Collection[str] = ()) -> Record:
     """The configuration's record, in the names of this model."""
     record = vars(model.config).get("structops")
@@ -42,9 +51,7 @@ def _own_record(model: Any, absent: Collection[str] = ()) -> Record:
     modules = {renamed(name): entry for name, entry in record["modules"].items()}
     saved = [n for n in map(renamed, record["saved"]) if n.rpartition(".")[0] in known]
     trainable = record["trainable"] and list(map(renamed, record["trainable"]))
-    modules = {
-        name: entry for name, entry in modules.items() if name in known and name not in absent
-    }
+    modules = {n: entry for n, entry in modules.items() if n in known and n not in absent}
     return {"modules": modules, "saved": saved, "trainable": trainable}
 
 
@@ -61,16 +68,15 @@ def _config_class() -> Any:
             return True
 
         def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-            carry_out(
-                model, plan(model, _own_record(model, self.quantization_config.absent)["modules"])
-            )
+            record = _own_record(model, self.quantization_config.absent)
+            carry_out(model, plan(model, record["modules"]))
 
         def postprocess_model(self, model: Any, **_: Any) -> None:
             self.remove_quantization_config(model)
 
     return configs.QuantizationConfigMixin
 
-# %% ../../nbs/models/21_pretrained.ipynb #08230265
+# %% ../../nbs/models/21_pretrained.ipynb #0028e36a
 _ENDINGS = ".butterfly_adapter.angles", ".weight1", ".weight2", ".params"
 
 
@@ -91,11 +97,8 @@ def _load(model_class: Any, folder: Folder, kwargs: Any, changed: bool, absent: 
     known, record = dict(model.named_modules()), _own_record(model) if changed else {"modules": {}}
     wrong = []
     for key in info["unexpected_keys"]:
-        names = (
-            _owner(key),
-            f"{model.base_model_prefix}.{_owner(key)}",
-            _owner(key).partition(".")[2],
-        )
+        owner = _owner(key)
+        names = owner, f"{model.base_model_prefix}.{owner}", owner.partition(".")[2]
         if key.endswith(_ENDINGS) and any(name in known for name in names if name):
             wrong.append(key)
     gone = {_owner(key) for key in info["missing_keys"] if key.endswith(_ENDINGS)}
@@ -112,7 +115,7 @@ def _load(model_class: Any, folder: Folder, kwargs: Any, changed: bool, absent: 
         )
     return model, info
 
-
+# %% ../../nbs/models/21_pretrained.ipynb #e5aa2131
 def _whole_model(model_class: Any, folder: Folder, kwargs: Any) -> Any:
     config, _ = import_module("transformers").PretrainedConfig.get_config_dict(folder, **kwargs)
     if "structops" not in config:
@@ -131,7 +134,7 @@ def _whole_model(model_class: Any, folder: Folder, kwargs: Any) -> Any:
     tell_parents(model)
     return model, info
 
-# %% ../../nbs/models/21_pretrained.ipynb #91d2c9b4
+# %% ../../nbs/models/21_pretrained.ipynb #449e40b5
 def _with_base(model_class: Any, folder: Path, kwargs: Any) -> Any:
     record = read_record(folder)
     if not (base := record["base_model"]):
@@ -159,7 +162,7 @@ def _check_one_model(model: Any, folder: Path) -> None:
                 f"move {RECORD} and {TENSORS} to a folder of their own"
             )
 
-
+# %% ../../nbs/models/21_pretrained.ipynb #bb95ca77
 @torch.inference_mode(False)  # or the parameters could never be trained
 def from_pretrained(model_class: Any, folder: Folder, **kwargs: Any) -> Any:
     """`model_class.from_pretrained(folder, **kwargs)`, for a model that structops may have changed.

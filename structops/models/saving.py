@@ -6,7 +6,7 @@
 __all__ = ['RECORD', 'TENSORS', 'CHECKPOINT', 'Folder', 'write', 'save_adapters', 'read_record', 'read_tensors', 'load_adapters',
            'adapter_state_dict', 'load_adapter_state_dict']
 
-# %% ../../nbs/models/20_saving.ipynb #dd4054a3
+# %% ../../nbs/models/20_saving.ipynb #ee99126a
 import json
 import os
 from collections.abc import Mapping
@@ -19,7 +19,6 @@ from torch import Tensor, nn
 
 from ..butterfly.adapters import Adapted
 from ..butterfly.orthogonal import OrthogonalButterfly
-from .base import differing, mark_saved, marked, note_base, to_save, vocabulary
 from .dispatch import fetched, overwrite, store
 from .parents import tell_parents
 from structops.models.record import (
@@ -28,13 +27,19 @@ from structops.models.record import (
     carry_out,
     check_version,
     describe,
+    differing,
+    mark_saved,
+    marked,
+    note_base,
     plan,
+    to_save,
     train_only,
+    vocabulary,
 )
 from ..runtime.arguments import check_shape, check_type
 from ..runtime.precision import REAL_DTYPES, check_dtypes
 
-# %% ../../nbs/models/20_saving.ipynb #ee13bf81
+# %% ../../nbs/models/20_saving.ipynb #52a2f609
 RECORD, TENSORS = "structops_adapters.json", "structops_adapters.safetensors"
 CHECKPOINT = "model.safetensors"  # the tensors' file in a checkpoint of `Trainer`
 Folder = str | os.PathLike[str]
@@ -73,14 +78,13 @@ def _origin(model: Any) -> Record | None:
     origin = {"name": os.fspath(model.name_or_path), "vocab_size": vocabulary(config)}
     return origin | {"dtype": dtype, "id2label": config.id2label}
 
-
+# %% ../../nbs/models/20_saving.ipynb #5d6cf5b2
 def write(model: nn.Module, folder: Folder, file: str) -> None:
     """`save_adapters`, with the tensors in a `file` of any name."""
     model = _unwrapped(model)
     if (record := describe(model)) is None:
-        raise ValueError(
-            "model must have adapters, Monarch layers or learned activations, got none"
-        )
+        wanted = "adapters, Monarch layers or learned activations"
+        raise ValueError(f"model must have {wanted}, got none")
     state, own = model.state_dict(keep_vars=True), _own_tensors(model, record, {})
     record["saved"] = sorted(state.keys() & to_save(model) - own.keys())
     tensors = {}
@@ -104,7 +108,7 @@ def save_adapters(model: nn.Module, folder: Folder) -> None:
     is_checkpoint = Path(folder, RECORD).is_file() and read_record(folder)["tensors"] != TENSORS
     write(model, folder, CHECKPOINT if is_checkpoint else TENSORS)
 
-# %% ../../nbs/models/20_saving.ipynb #9279360b
+# %% ../../nbs/models/20_saving.ipynb #b89c6834
 def read_record(folder: Folder) -> Record:
     """The record in a folder."""
     if not (path := Path(folder, RECORD)).is_file():
@@ -139,7 +143,7 @@ def _copy(values: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
     for name, tensor in own.items():
         overwrite(tensor, values[name])
 
-
+# %% ../../nbs/models/20_saving.ipynb #721b1623
 @torch.inference_mode(False)  # or the new parameters could never be trained
 def load_adapters(model: nn.Module, folder: Folder) -> list[str]:
     """Changes the base `model` as the saved one was, in place, and returns the changed names.

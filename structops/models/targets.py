@@ -64,7 +64,7 @@ def without_obstacles(chosen: Names, obstacles: Mapping[nn.Module, str], what: s
         warnings.warn(f"structops skips {reason}", stacklevel=4)
     return {module: every for module, every in chosen.items() if module not in obstacles}
 
-# %% ../../nbs/models/90_targets.ipynb #49909640
+# %% ../../nbs/models/90_targets.ipynb #7d3a7925
 Memory = tuple[Any, int, int]  # where it is, its first byte, and the byte after its last
 
 
@@ -91,7 +91,7 @@ def _shared(model: nn.Module) -> set[Tensor]:
             furthest[place] = stop, p
     return found
 
-
+# %% ../../nbs/models/90_targets.ipynb #182dbc5e
 def obstacles_to(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, str]:
     """Those of the model's `layers` whose weight must not be changed, each with the reason."""
     shared, found = _shared(model), offloaded_with_a_parent(model, layers)

@@ -54,7 +54,7 @@ def _after_einsum(equation: str, dims: list[int | None], x: list[Tensor], y: Ten
     found = (result.index(c) for c in features + new[::-1] if c in result and c != ".")
     return next(found, _NOWHERE)
 
-# %% ../../nbs/models/94_trial.ipynb #321354aa
+# %% ../../nbs/models/94_trial.ipynb #0f1849b3
 def _carried(x: Tensor, dim: int, y: Tensor) -> int | None:
     """Where the features are in `y`, a function of `x`, which has them along `dim`."""
     size, dims = x.shape[dim], range(y.dim())
@@ -71,6 +71,21 @@ def _carried(x: Tensor, dim: int, y: Tensor) -> int | None:
     likely = [d for d in ([from_the_end] if dim == x.dim() - 1 else []) + [dim] if d in found]
     return next(iter(likely or found), None)
 
+# %% ../../nbs/models/94_trial.ipynb #585c0e32
+def _dim_of(dims: Any, name: str, args: Any, inputs: list[Tensor], y: Tensor) -> int | None:
+    if (dim := _own_dim(name, args, y)) is not None:
+        return dim
+    if name == "einsum" and isinstance(args[0], str):
+        return _after_einsum(args[0], list(map(dims.get, inputs)), inputs, y)
+    if name.strip("_") in ("matmul", "mm", "bmm") and y.dim() > 1:
+        a, b = (dims.get(x) for x in inputs[:2])
+        if b == inputs[1].dim() - 2 and a == inputs[0].dim() - 1:
+            return _NOWHERE
+        return y.dim() - (2 if b == inputs[1].dim() - 2 or a == inputs[0].dim() - 2 else 1)
+    known = [x for x in inputs if x in dims and x.dim()]
+    x = max(known, key=Tensor.numel, default=None)
+    return None if x is None else _carried(x, dims[x], y)
+
 
 @dataclass
 class Call:
@@ -82,7 +97,7 @@ class Call:
     dim: int | None
     in_place: bool = False
 
-# %% ../../nbs/models/94_trial.ipynb #2aad809d
+# %% ../../nbs/models/94_trial.ipynb #bd358fbf
 class _Follower(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -99,23 +114,9 @@ class _Follower(TorchFunctionMode):
                 if (call := self.results.get(x)) and call.dim is None:
                     call.dim = _own_dim(name, args, x)
             for y in outputs:
-                if (dim := self.dim_of(name, args, inputs, y)) is not None:
+                if (dim := _dim_of(self.dims, name, args, inputs, y)) is not None:
                     self.dims[y] = dim
         return result
-
-    def dim_of(self, name: str, args: Any, inputs: list[Tensor], y: Tensor) -> int | None:
-        if (dim := _own_dim(name, args, y)) is not None:
-            return dim
-        if name == "einsum" and isinstance(args[0], str):
-            return _after_einsum(args[0], list(map(self.dims.get, inputs)), inputs, y)
-        if name.strip("_") in ("matmul", "mm", "bmm") and y.dim() > 1:
-            a, b = (self.dims.get(x) for x in inputs[:2])
-            if b == inputs[1].dim() - 2 and a == inputs[0].dim() - 1:
-                return _NOWHERE
-            return y.dim() - (2 if b == inputs[1].dim() - 2 or a == inputs[0].dim() - 2 else 1)
-        known = [x for x in inputs if x in self.dims and x.dim()]
-        x = max(known, key=Tensor.numel, default=None)
-        return None if x is None else _carried(x, self.dims[x], y)
 
     def note_use(self, tensors: list[Tensor]) -> None:
         for x in tensors:
