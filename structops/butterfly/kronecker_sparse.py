@@ -114,7 +114,7 @@ _operator = register(
     onnx=kronecker_sparse_by_blocks,
 )
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #c272aa5a
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #c28e9ebf
 def _torch_is_faster(weight: Tensor) -> bool:
     _, b, c, d = weight.shape
     # A block does b c / (b + c) multiply-adds for each number that it moves.
@@ -122,12 +122,8 @@ def _torch_is_faster(weight: Tensor) -> bool:
 
 
 def _product(weight: Tensor, input: Tensor) -> Tensor:
-    if (
-        weight.dim() == 4
-        and not weight.is_nested
-        and _torch_is_faster(weight)
-        and not in_onnx_export()
-    ):
+    is_factor = weight.dim() == 4 and not weight.is_nested
+    if is_factor and _torch_is_faster(weight) and not in_onnx_export():
         check_type("input", input, Tensor)
         factors = as_factors({"weight": weight, "input": input})
         _shape(**factors)

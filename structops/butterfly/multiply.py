@@ -128,23 +128,16 @@ def multiply_backward(
     d_twiddle = torch.stack(d_matrices, 1).reshape(twiddle.shape) if needs[0] else None
     return d_twiddle, d_x[..., :m] if needs[1] else None
 
-# %% ../../nbs/butterfly/11_multiply.ipynb #59176497
+# %% ../../nbs/butterfly/11_multiply.ipynb #a7ab6fae
 def _product_shape(twiddle: Tensor, input: Tensor, output_size: int | None) -> tuple[int, ...]:
     nstack, nblocks, log_n, pairs, rows, columns = twiddle.shape if twiddle.dim() == 6 else (0,) * 6
     n, shape = 2 * pairs, input.shape
-    if (
-        nstack < 1
-        or nblocks < 1
-        or not 0 < log_n < 63
-        or n != 2**log_n
-        or rows != 2
-        or columns != 2
-    ):
+    empty = nstack < 1 or nblocks < 1
+    if empty or not 0 < log_n < 63 or n != 2**log_n or rows != 2 or columns != 2:
         raise shape_error("twiddle", "(nstack ≥ 1, nblocks ≥ 1, log n, n / 2, 2, 2)", twiddle)
     if len(shape) < 2 or shape[-1] > n or shape[-2] not in (1, nstack):
-        raise shape_error(
-            "input", f"(..., {'1' if nstack == 1 else f'{nstack} or 1'}, m ≤ {n})", input
-        )
+        stacks = "1" if nstack == 1 else f"{nstack} or 1"
+        raise shape_error("input", f"(..., {stacks}, m ≤ {n})", input)
     if output_size is not None and not 1 <= output_size <= n:
         raise ValueError(f"output_size must be between 1 and {n}, got {output_size}")
     return *shape[:-2], nstack, n if output_size is None else output_size

@@ -35,7 +35,7 @@ def multiply_tied(twiddle: Tensor, x: Tensor, increasing_stride: bool) -> Tensor
         x = step(ABCD, x)
     return x
 
-# %% ../../nbs/butterfly/12_tied.ipynb #0593e760
+# %% ../../nbs/butterfly/12_tied.ipynb #0ef4a053
 def join_tied(matrices: Sequence[Tensor], increasing_stride: bool) -> Tensor:
     """Each step's matrices, given in the order applied, as one tied twiddle."""
     return torch.cat(list(matrices if increasing_stride else matrices[::-1]), 1)
@@ -45,9 +45,8 @@ def multiply_tied_backward(
     g: Tensor, twiddle: Tensor, x: Tensor, increasing_stride: bool, *, needs: tuple[bool, ...]
 ) -> Gradients:
     """The gradients of `multiply_tied`."""
-    d_matrices, d_x = chain_backward(
-        g, tied_steps(twiddle, increasing_stride), x.unsqueeze(-2), needs
-    )
+    steps = tied_steps(twiddle, increasing_stride)
+    d_matrices, d_x = chain_backward(g, steps, x.unsqueeze(-2), needs)
     d_twiddle = join_tied(d_matrices, increasing_stride) if needs[0] else None
     return d_twiddle, d_x.squeeze(-2) if needs[1] else None
 

@@ -87,7 +87,7 @@ def nonlin_backward(
     beyond = torch.cat([-inwards(H[:, :K]), inwards(H[:, K:].flip(1)).flip(1)], 1)
     return d_x, torch.cat([(b * H).sum(1, keepdim=True), M + L * beyond], 1)
 
-# %% ../../nbs/piecewise/10_nonlin.ipynb #87264878
+# %% ../../nbs/piecewise/10_nonlin.ipynb #9b55a484
 MOST_PIECES = 2**24  # float32 counts exactly up to here
 
 
@@ -100,9 +100,8 @@ def _shape(input: Tensor, params: Tensor, dim: int) -> list[Spec]:
         got = f"{input.dtype} and {params.dtype}"
         raise TypeError(f"input must be float64 if and only if params is, got {got}")
     if params.device != input.device:
-        raise ValueError(
-            f"input must be on the device of params, {params.device}, got {input.device}"
-        )
+        where = f"{params.device}, got {input.device}"
+        raise ValueError(f"input must be on the device of params, {where}")
     rank = max(input.dim(), 1)
     if not -rank <= dim < rank:
         raise ValueError(f"dim must be between {-rank} and {rank - 1}, got {dim}")
