@@ -6,7 +6,7 @@
 __all__ = ['as_diagonals', 'as_matrices', 'step', 'check_nblocks', 'strides', 'multiply', 'levels', 'step_backward',
            'chain_backward', 'multiply_backward', 'butterfly_multiply']
 
-# %% ../../nbs/butterfly/11_multiply.ipynb #cebd8585
+# %% ../../nbs/butterfly/11_multiply.ipynb #cb39bb88
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .blocks import multiply_by_blocks
 from .factor import factor, factor_backward
+from .kronecker_sparse import multiply_by_blocks
 from structops.runtime.arguments import (
     check_alike,
     check_dense,
@@ -84,7 +84,7 @@ def multiply(
         x = step(ABCD, x)
     return x[..., :output_size]
 
-# %% ../../nbs/butterfly/11_multiply.ipynb #03036a05
+# %% ../../nbs/butterfly/11_multiply.ipynb #f4adeaaf
 def levels(steps: Sequence[Tensor], x: Tensor) -> list[Tensor]:
     """`x`, and its value after each of the steps."""
     values = [x]
@@ -111,7 +111,7 @@ def chain_backward(
         d_matrices.append(d)
     return d_matrices[::-1], g
 
-
+# %% ../../nbs/butterfly/11_multiply.ipynb #8a405826
 def multiply_backward(
     g: Tensor,
     twiddle: Tensor,
@@ -121,30 +121,23 @@ def multiply_backward(
     *,
     needs: tuple[bool, ...],
 ) -> Gradients:
-    """The gradients of `multiply`. Trimming the output pads its gradient, and padding trims."""
+    """The gradients of `multiply`."""
     n, m = 2 * twiddle.shape[3], x.shape[-1]
     g, x = pad(g, (0, n - g.shape[-1])), pad(x, (0, n - m))
     d_matrices, d_x = chain_backward(g, _steps(twiddle, increasing_stride), x, needs)
     d_twiddle = torch.stack(d_matrices, 1).reshape(twiddle.shape) if needs[0] else None
     return d_twiddle, d_x[..., :m] if needs[1] else None
 
-# %% ../../nbs/butterfly/11_multiply.ipynb #59176497
+# %% ../../nbs/butterfly/11_multiply.ipynb #a7ab6fae
 def _product_shape(twiddle: Tensor, input: Tensor, output_size: int | None) -> tuple[int, ...]:
     nstack, nblocks, log_n, pairs, rows, columns = twiddle.shape if twiddle.dim() == 6 else (0,) * 6
     n, shape = 2 * pairs, input.shape
-    if (
-        nstack < 1
-        or nblocks < 1
-        or not 0 < log_n < 63
-        or n != 2**log_n
-        or rows != 2
-        or columns != 2
-    ):
+    empty = nstack < 1 or nblocks < 1
+    if empty or not 0 < log_n < 63 or n != 2**log_n or rows != 2 or columns != 2:
         raise shape_error("twiddle", "(nstack ≥ 1, nblocks ≥ 1, log n, n / 2, 2, 2)", twiddle)
     if len(shape) < 2 or shape[-1] > n or shape[-2] not in (1, nstack):
-        raise shape_error(
-            "input", f"(..., {'1' if nstack == 1 else f'{nstack} or 1'}, m ≤ {n})", input
-        )
+        stacks = "1" if nstack == 1 else f"{nstack} or 1"
+        raise shape_error("input", f"(..., {stacks}, m ≤ {n})", input)
     if output_size is not None and not 1 <= output_size <= n:
         raise ValueError(f"output_size must be between 1 and {n}, got {output_size}")
     return *shape[:-2], nstack, n if output_size is None else output_size
