@@ -44,16 +44,9 @@ def check_sizes(grid_size: Any, dims: int) -> list[int]:
         raise ValueError(f"grid_size must be at least 4 for cubic interpolation, got {grid_size}")
     return sizes
 
-# %% ../../nbs/gp/90_arguments.ipynb #8e40343a
-_INTEGERS = (
-    torch.int8,
-    torch.uint8,
-    torch.int16,
-    torch.uint16,
-    torch.int32,
-    torch.uint32,
-    torch.int64,
-)
+# %% ../../nbs/gp/90_arguments.ipynb #0e7572f9
+_SIGNED = torch.int8, torch.int16, torch.int32, torch.int64
+_INTEGERS = *_SIGNED, torch.uint8, torch.uint16, torch.uint32
 
 
 def _from_array(name: str, data: Any, device: torch.device) -> Tensor:
@@ -87,7 +80,7 @@ def as_numbers(name: str, data: Any, device: torch.device) -> Tensor:
         raise ValueError(f"{name} must be finite, got {numbers[bad][0].item()}")
     return numbers
 
-
+# %% ../../nbs/gp/90_arguments.ipynb #ede4db61
 def as_points(x: Any, dims: int | None, device: torch.device) -> Tensor:
     """`x` as (..., d), where d is `dims` if that is known. A vector is points on a line."""
     given = as_numbers("x", x, device)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CoarseSpace', 'coarse_space', 'TwoLevel']
 
-# %% ../../nbs/gp/33_coarse.ipynb #3cc952b7
+# %% ../../nbs/gp/33_coarse.ipynb #a1001b45
 import math
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -13,14 +13,18 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .conjugate import conjugate_gradients, mean_and_error
+from .conjugate import conjugate_gradients
 from .deviations import SIMULATIONS, Windowed
-from .grid import Coarsening, Grid, GridPrior, Statistics
+from .grid import Grid, GridPrior, Statistics, coarsening
 from .kriging import Trend, cholesky, with_gradient
 from .stationary import at_lags
 from .toeplitz import grid_lags, multilevel
 
-# %% ../../nbs/gp/33_coarse.ipynb #85fa8ca3
+# %% ../../nbs/gp/33_coarse.ipynb #e7f4461b
+def _dot(u: Tensor, v: Tensor) -> Tensor:
+    return torch.linalg.vecdot(u.chunk(2, 1)[0], v.chunk(2, 1)[1])  # type: ignore[no-any-return]
+
+# %% ../../nbs/gp/33_coarse.ipynb #e368ad27
 class CoarseSpace:
     """A grid of about `size` nodes over the data's, with C, and with C⁺ for Φ = W R C⁺."""
 
@@ -29,7 +33,7 @@ class CoarseSpace:
         while math.prod(sizes) > size:
             sizes = [max(4, int(0.97 * n)) for n in sizes]
         self.grid = Grid(fine.bounds, tuple(sizes), fine.device)
-        self.R = R = Coarsening(self.grid, fine)
+        self.R = R = coarsening(self.grid, fine)
         identity = torch.eye(R.size, dtype=torch.float64, device=fine.device)
         gram = torch.cat([R.reduce(data.times(R.expand(unit))) for unit in fine.chunks(identity)])
         values, vectors = torch.linalg.eigh(gram)
@@ -54,11 +58,7 @@ def coarse_space(data: Statistics) -> CoarseSpace:
         _SPACES[data] = CoarseSpace(data)
     return _SPACES[data]
 
-# %% ../../nbs/gp/33_coarse.ipynb #78c0d131
-def _dot(u: Tensor, v: Tensor) -> Tensor:
-    return torch.linalg.vecdot(u.chunk(2, 1)[0], v.chunk(2, 1)[1])  # type: ignore[no-any-return]
-
-
+# %% ../../nbs/gp/33_coarse.ipynb #94dd02f5
 class TwoLevel(Windowed):
     """By conjugate gradients on rows [a, A a], with traces from so many `probes`."""
 
@@ -117,11 +117,8 @@ class TwoLevel(Windowed):
         return self._pair(white + self.space.expand(within @ (self.factor - self.identity).T))
 
     def simulate(self, first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        z, vectors = (
-            self._probes(self.data.white(SIMULATIONS)[first : first + count]),
-            list[Tensor](),
-        )
-        alpha = self._solve(z, 4.0, vectors=vectors)[2].inverse_root(vectors)
+        z = self._probes(self.data.white(SIMULATIONS)[first : first + count])
+        alpha = self._solve(z, 4.0, keep=True)[2].inverse_root()
         a = alpha.chunk(2, 1)[1] / math.sqrt(self.variance)
         on_grid = self.prior.times(a)
         return self.data.times(on_grid) + self.variance * a, a, on_grid
@@ -137,10 +134,7 @@ class TwoLevel(Windowed):
             change = change + self.prior.form(found.chunk(2, 1)[1], image) / self.probes
             within = space.reduce(image)
             weights = weights - within.T @ within / self.probes
-        change = (
-            change + (space.C @ weights @ space.C.T * multilevel(self.table, self.prior.dims)).sum()
-        )
-        correction, error = mean_and_error(samples)
-        self.error = error / 2
-        value = 2 * self.factor.diagonal().log().sum() + correction
+        coarse = multilevel(self.table, self.prior.dims)
+        change = change + (space.C @ weights @ space.C.T * coarse).sum()
+        value = 2 * self.factor.diagonal().log().sum() + self.averaged(samples)
         return with_gradient(value, change / self.noise) + self.count * self.noise.log()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_DENSE', 'weighted_statistics', 'ByPoints', 'Solved', 'OnGrid', 'Models', 'Added', 'Process']
 
-# %% ../../nbs/gp/36_conditioning.ipynb #22161740
+# %% ../../nbs/gp/36_conditioning.ipynb #33616315
 import itertools
 import math
 from collections.abc import Callable
@@ -16,11 +16,11 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .deviations import GridPosterior, Windowed
-from .grid import Grid, GridPrior, Statistics
-from .kriging import Trend, cholesky
+from .deviations import Windowed
+from .grid import Grid, GridPosterior, GridPrior, Sparse, Statistics
+from .kriging import Trend, cholesky, whiten
 from .modes import Basis, Joined, modes_of
-from .posterior import Direct, InModes
+from .posterior import Direct, Factored, InModes
 from .solvers import Limits, on_statistics
 from .stationary import at_lags, in_double
 from ..interpolation.products import interp_matmul, interp_t_matmul
@@ -39,46 +39,43 @@ def weighted_statistics(grid: Grid, x: Tensor, y: Tensor, weights: Tensor) -> St
     sums[0, -1] = weights @ y.square()
     return Statistics(grid, sums, len(y))
 
-# %% ../../nbs/gp/36_conditioning.ipynb #d0d386a2
+# %% ../../nbs/gp/36_conditioning.ipynb #9c32c783
 MOST_DENSE = 4096  # points whose covariance is factored
 
 
-class ByPoints(GridPosterior):
+class ByPoints(Factored):
     """By Cholesky factorisation of the N × N interpolated covariance."""
 
     def __init__(self, prior: GridPrior, trend: Trend, x: Tensor, y: Tensor, D: Tensor) -> None:
         super().__init__(prior, x.new_ones(()), trend, len(y))
-        self.W, identity, root = prior.grid.weights(x), torch.eye(len(y)).to(y), D.sqrt()
+        self.W, self.rank = Sparse(*prior.grid.weights(x), len(prior.grid)), len(y)
+        identity, root = torch.eye(len(y)).to(y), D.sqrt()
         crosses = (prior.times(self.grid.rows(part)) for part in self.grid.chunks(x))
-        K = torch.cat([interp_matmul(*self.W, cross.T).T for cross in crosses])
+        K = torch.cat([self.W.expand(cross) for cross in crosses])
         L = cholesky(identity + root[:, None] * K * root, 1 / max(D.max().item(), 1e-300))
-        self.R = torch.linalg.solve_triangular(L, identity, upper=False) * root
+        self.R = whiten(L, identity) * root
         self.weights, self.on_grid = self.from_white(y[None] @ self.R.T)
 
     def from_white(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """a = Wᵀ Σ⁻¹ y and K a, for rows z = R y."""
-        a = interp_t_matmul(*self.W, (z @ self.R).T, len(self.grid)).T
+        a = self.W.reduce(z @ self.R)
         return a, self.prior.times(a)
 
     def white(self, u: Tensor) -> Tensor:
         """R W u, for rows on the grid."""
-        white: Tensor = interp_matmul(*self.W, u.T).T @ self.R.T
-        return white
+        return self.W.expand(u) @ self.R.T
 
-    def simple_variances(self, x: Tensor) -> Tensor:
-        total, outside = x.new_zeros(len(x)), self.grid.outside(x)
-        apart = outside | (len(x) < self.count)
-        for part in self.grid.chunks(apart.nonzero()[:, 0]) if apart.any() else ():
-            cross, before = self.prior.cross(x[part], outside[part])
-            total[part] = before - self.white(cross).square().sum(1)
-        for part in (~apart).nonzero()[:, 0].split(2**16) if not apart.all() else ():
-            total[part] = self.prior.variances(x[part])
-            for rows in self.R.split(min(128, max(1, 2**21 // len(self.grid)))):
-                root = self.prior.times(interp_t_matmul(*self.W, rows.T, len(self.grid)).T)
-                total[part] -= self.grid.interpolate(root, x[part]).square().sum(1)
+    def by_points(self, x: Tensor) -> Tensor:
+        cross, before = self.prior.cross(x, self.grid.outside(x))
+        return before - self.white(cross).square().sum(1)
+
+    def by_rows(self, x: Tensor) -> Tensor:
+        total = self.prior.variances(x)
+        for rows in self.R.split(min(128, max(1, 2**21 // len(self.grid)))):
+            total -= self.grid.interpolate(self.prior.times(self.W.reduce(rows)), x).square().sum(1)
         return total
 
-# %% ../../nbs/gp/36_conditioning.ipynb #3b2d0012
+# %% ../../nbs/gp/36_conditioning.ipynb #4e598ced
 class _Kriged(torch.autograd.Function):
     """`model.kriged(c)`, differentiable in c."""
 
@@ -92,6 +89,9 @@ class _Kriged(torch.autograd.Function):
         return None, _kriged(ctx.model, for_a + ctx.model.prior.times(for_u))[0]
 
 
+_kriged: Callable[..., tuple[Tensor, Tensor]] = _Kriged.apply
+
+# %% ../../nbs/gp/36_conditioning.ipynb #ab6f315b
 class _Variances(torch.autograd.Function):
     """The solver's variances at points (n, d), differentiable in them."""
 
@@ -121,12 +121,11 @@ class _Variances(torch.autograd.Function):
         return None, g[:, None] * torch.cat(slopes)
 
 
+_variances: Callable[..., Tensor] = _Variances.apply
+
+# %% ../../nbs/gp/36_conditioning.ipynb #18301822
 def _white(rows: int, columns: int, like: Tensor) -> Tensor:
     return torch.randn(rows, columns, dtype=torch.float32, device=like.device).to(like)
-
-
-_kriged: Callable[..., tuple[Tensor, Tensor]] = _Kriged.apply
-_variances: Callable[..., Tensor] = _Variances.apply
 
 # %% ../../nbs/gp/36_conditioning.ipynb #c8040c5c
 class Solved:
@@ -277,7 +276,7 @@ class Models:
             results = [torch.cat(results[i : i + n], -3 - a) for i in range(0, len(results), n)]
         return results[0]
 
-# %% ../../nbs/gp/36_conditioning.ipynb #54b2487a
+# %% ../../nbs/gp/36_conditioning.ipynb #d3968452
 def _joined(old: Tensor, new: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(old.shape[:-2], new.shape[:-2])
     return torch.cat([t.expand(*batch, -1, -1) for t in (old, new)], -2)
@@ -299,8 +298,7 @@ class Added(NamedTuple):
         C, root = self.cross(models, self.x), self.D.sqrt()
         identity = torch.eye(C.shape[-1]).to(C)
         L = torch.linalg.cholesky(identity + root * (C + C.mT) / 2 * root.mT)
-        R: Tensor = torch.linalg.solve_triangular(L, identity, upper=False) * root.mT
-        return R
+        return whiten(L, identity) * root.mT
 
     def cross(self, models: Models, x: Tensor) -> Tensor:
         """C_xF."""

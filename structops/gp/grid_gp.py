@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GridGP']
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #736cea9f
+# %% ../../nbs/gp/20_grid_gp.ipynb #933be2c2
 import math
 import warnings
 from dataclasses import replace
@@ -18,15 +18,14 @@ from torch import Tensor, nn
 
 from .kriging import Exact, Posterior, Trend
 from .learning import Search, pilot
-from .memory import Memory
-from .observations import Observations
+from .memory import Memory, Observations
 from .solvers import Limits, Plan
 from .stationary import AxisProduct, check_kernel, in_double
 from ..runtime.arguments import check_integer, check_number, check_type
 from ..runtime.onnx import check_untraced
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #a6263fa6
+# %% ../../nbs/gp/20_grid_gp.ipynb #8f020772
 class Conditioned(Memory):
     """A kernel and a noise variance, with the posterior that they and the data give."""
 
@@ -69,16 +68,11 @@ class Conditioned(Memory):
         seen = [self._mean, *((id(t), t.is_inference() or t._version) for t in buffers.values())]
         model = [t.tolist() for t in (*self.parameters(), *self.kernel.buffers())]
         for module in self.modules():  # settings, such as a Matérn's nu
-            model += [
-                type(module),
-                [v for v in vars(module).values() if isinstance(v, (int, float))],
-            ]
+            numbers = [v for v in vars(module).values() if isinstance(v, (int, float))]
+            model += [type(module), numbers]
         if not self._cache or self._cache["seen"] != seen:
-            self._cache = {
-                "seen": seen,
-                "buffers": buffers,
-                "data": data or self._observations(buffers),
-            }
+            data = data or self._observations(buffers)
+            self._cache = {"seen": seen, "buffers": buffers, "data": data}
         if self._cache.get("model") != model:
             data, kernel = self._cache["data"], in_double(self.kernel)
             self._check_kernel(len(data.extents))
@@ -104,9 +98,8 @@ class Conditioned(Memory):
                 return Exact(kernel, self.noise, Trend("zero", x.sum(0), x.sum(0)), x, x[:, 0]), 0.0
             known = self._current()
             if known["posterior"] is None:
-                known["posterior"] = self._plan().posterior(
-                    self._modelled(known["kernel"]), self.noise
-                )
+                kernel = self._modelled(known["kernel"])
+                known["posterior"] = self._plan().posterior(kernel, self.noise)
             return known["posterior"], self.offset.item()
 
 # %% ../../nbs/gp/20_grid_gp.ipynb #39da432a

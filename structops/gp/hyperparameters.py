@@ -67,7 +67,7 @@ def strongest_periods(t: Tensor, y: Tensor, shortest: float, longest: float) -> 
         found.append(1 / near[best].item())
     return found
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #4d8cc529
+# %% ../../nbs/gp/15_hyperparameters.ipynb #71163654
 _KINDS = {
     "raw_lengthscale": "length",
     "raw_mixture_scales": "bandwidth",
@@ -79,7 +79,7 @@ _KINDS = {
     "raw_alpha": "shape",
 }
 
-
+# %% ../../nbs/gp/15_hyperparameters.ipynb #ce98c4df
 @dataclass
 class Slot:
     """A parameter, and its meaning."""
@@ -102,6 +102,10 @@ class Slot:
         """What the kernel makes of `raw`."""
         return raw if self.constraint is None else self.constraint.transform(raw)
 
+    def current(self) -> Tensor:
+        """The value as it stands, in float64."""
+        return self.value(self.raw.detach().double())
+
     def coordinate(self, value: Tensor) -> Tensor:
         """The flat coordinates of a value."""
         value = value.expand(self.raw.shape).flatten()
@@ -120,7 +124,7 @@ class Slot:
         margin = 1e-6 * (high - low).clamp(max=1)
         return torch.stack([low + margin, high - margin])
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #f27aa51b
+# %% ../../nbs/gp/15_hyperparameters.ipynb #7e9e0ea0
 def _slots(module: nn.Module, axes: tuple[int, ...], picked: bool = False) -> Iterator[Slot]:
     columns = getattr(module, "active_dims", None)
     if columns is not None and not picked:
@@ -136,30 +140,6 @@ def _slots(module: nn.Module, axes: tuple[int, ...], picked: bool = False) -> It
             yield Slot(raw, constraint, kind, axes, module, kind == "unknown" or bool(raw.any()))
     for child in module.children():
         yield from _slots(child, axes, picked=isinstance(module, kernels.ScaleKernel))
-
-
-def _copy(module: Kernel) -> Kernel:
-    """A copy in float64 that shares nothing with the module."""
-    return copy.deepcopy(module, _doubles(module))
-
-
-def _doubles(module: nn.Module) -> dict[int, Tensor]:
-    return {
-        id(t): t.detach().to(torch.float64 if t.is_floating_point() else t.dtype, copy=True)
-        for t in (*module.parameters(), *module.buffers())
-    }
-
-
-def _unchanging(kernel: Kernel) -> dict[int, object]:
-    """A memo for `deepcopy` that spares it most of its work: constraints, and tables of hooks."""
-    memo: dict[int, object] = dict(_doubles(kernel))
-    for module in kernel.modules():
-        if isinstance(module, Interval):
-            memo[id(module)] = _copy(module)
-        memo |= {
-            id(v): v.copy() for name, v in vars(module).items() if name.endswith("_hooks") and not v
-        }
-    return memo
 
 # %% ../../nbs/gp/15_hyperparameters.ipynb #d03c91e7
 def _share(
@@ -188,7 +168,7 @@ def _share(
             return height / own * _share(factor, variance * own / height, free, found)
     return height
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #0184611b
+# %% ../../nbs/gp/15_hyperparameters.ipynb #dd537cf9
 class Scales:
     """What the pilot's points `x` and targets `y` suggest for each kind of parameter."""
 
@@ -220,7 +200,7 @@ class Scales:
         """Whether a length or a period is so far from the data's that it may be in other units."""
         if slot.kind not in ("length", "period"):
             return False
-        value = slot.value(slot.raw.detach().double())
+        value = slot.current()
         shortest, longest = self.length(slot, 1), self.length(slot, 0)
         return bool(((value < shortest / 100) | (value > 100 * longest)).all())
 
@@ -228,7 +208,7 @@ class Scales:
         """A peak of the periodogram for each element, close to the user's if that is plausible."""
         power = -1 if slot.kind == "frequency" else 1
         factor = 2 if isinstance(slot.owner, kernels.CosineKernel) else 1
-        given = factor * slot.value(slot.raw.detach().double()).flatten() ** power
+        given = factor * slot.current().flatten() ** power
         limits = (factor * (power * slot.limits()).exp()).sort(0).values.T.tolist()
         width, found = slot.raw.shape[-1], []
         widest = slot.axes[int(self.extents[list(slot.axes)].argmax())]
@@ -262,13 +242,37 @@ def _values(
         found[id(slot.raw)] = scales.period(slot, rank + i, multiple) if waves else plain
     return found | {id(s.raw): scales.x.new_ones(()) for s in slots if s.kind == "shape"}
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #6eb7ea98
+# %% ../../nbs/gp/15_hyperparameters.ipynb #3f6b56fb
+def _copy(module: Kernel) -> Kernel:
+    """A copy in float64 that shares nothing with the module."""
+    return copy.deepcopy(module, _doubles(module))
+
+
+def _doubles(module: nn.Module) -> dict[int, Tensor]:
+    return {
+        id(t): t.detach().to(torch.float64 if t.is_floating_point() else t.dtype, copy=True)
+        for t in (*module.parameters(), *module.buffers())
+    }
+
+
+def _unchanging(kernel: Kernel) -> dict[int, object]:
+    """A memo for `deepcopy` that spares it most of its work: constraints, and tables of hooks."""
+    memo: dict[int, object] = dict(_doubles(kernel))
+    for module in kernel.modules():
+        if isinstance(module, Interval):
+            memo[id(module)] = _copy(module)
+        memo |= {
+            id(v): v.copy() for name, v in vars(module).items() if name.endswith("_hooks") and not v
+        }
+    return memo
+
+
 def _survives(slot: Slot, raw: Tensor) -> bool:
     dtype = slot.raw.dtype
     kept, tolerance = slot.value(raw.to(dtype)).to(dtype).double(), torch.finfo(dtype).eps ** 0.5
     return torch.allclose(kept, slot.value(raw), rtol=tolerance, atol=0)
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #e1dc071f
+# %% ../../nbs/gp/15_hyperparameters.ipynb #7e98e25a
 class Coordinates:
     """The free parameters of a kernel, and then the noise, as one vector of coordinates."""
 
@@ -278,15 +282,12 @@ class Coordinates:
         self.slots = list({id(slot.raw): slot for slot in found}.values())
         if raw_noise.requires_grad:
             self.slots.append(Slot(raw_noise, Positive().double(), "noise", given=noise_given))
-        self.given = self._join(
-            [s.coordinate(s.value(s.raw.detach().double())) for s in self.slots]
-        )
+        self.given = self._join([s.coordinate(s.current()) for s in self.slots])
         self._memo = _unchanging(kernel)
 
     def _join(self, parts: list[Tensor]) -> Tensor:
-        return torch.cat(
-            [torch.zeros(0, dtype=torch.float64, device="cpu"), *(p.cpu() for p in parts)]
-        )
+        empty = torch.zeros(0, dtype=torch.float64, device="cpu")
+        return torch.cat([empty, *(part.cpu() for part in parts)])
 
     def _split(self, point: Tensor) -> Iterator[tuple[Slot, Tensor]]:
         parts = point.to(self.scales.x.device).split([slot.raw.numel() for slot in self.slots])
@@ -300,9 +301,8 @@ class Coordinates:
         """A twin of the kernel in float64, and the noise. Both are differentiable in `point`."""
         raws = {id(slot.raw): slot.raw_at(part) for slot, part in self._split(point)}
         raw = raws.get(id(self.raw_noise), self.raw_noise.detach().clone())
-        return copy.deepcopy(self.kernel, self._memo | raws), torch.logaddexp(
-            raw, torch.zeros_like(raw)
-        )
+        noise = torch.logaddexp(raw, torch.zeros_like(raw))
+        return copy.deepcopy(self.kernel, self._memo | raws), noise
 
     def write(self, point: Tensor) -> None:
         """Sets the real parameters. The kernel becomes float64 if its dtype would lose a value."""
@@ -317,7 +317,7 @@ class Coordinates:
 # %% ../../nbs/gp/15_hyperparameters.ipynb #e6f84a2e
 _REACH = {"noise": (1e-6, 1e6), "variance": (1e-12, 1e6), "unknown": (1e-15, 1e15)}
 
-# %% ../../nbs/gp/15_hyperparameters.ipynb #e887ea50
+# %% ../../nbs/gp/15_hyperparameters.ipynb #0c32154a
 class Hyperparameters(Coordinates):
     """Coordinates with bounds and starts."""
 
@@ -329,9 +329,8 @@ class Hyperparameters(Coordinates):
     def _bounds(self) -> tuple[Tensor, Tensor]:
         lows, highs = [], []
         usual = self._proposal(0.5, 0, 1.0, 1.0, keep=False, waves=False)
-        for (slot, middle), (_, given) in zip(
-            self._split(usual), self._split(self.given), strict=True
-        ):
+        pairs = zip(self._split(usual), self._split(self.given), strict=True)
+        for (slot, middle), (_, given) in pairs:
             below, above = _REACH.get(slot.kind, (1e-7, 1e7))
             low, high = middle + math.log(below), middle + math.log(above)
             if slot.kind == "noise":

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Weights', 'Axis', 'on_grid', 'weights', 'with_far_points', 'GridInterpolationKernel']
 
-# %% ../../nbs/gp/21_kernel.ipynb #c06c84e2
+# %% ../../nbs/gp/21_kernel.ipynb #fc00aa1e
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gpytorch
@@ -109,7 +109,7 @@ def _product(base: Any, left: Weights, right: Weights) -> InterpolatedLinearOper
         *(t.expand(*batch, *t.shape[-2:]) for t in (base, *left, *right))
     )
 
-# %% ../../nbs/gp/21_kernel.ipynb #b1589293
+# %% ../../nbs/gp/21_kernel.ipynb #6d9cc82b
 def _touched(x: Tensor, kept: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Weights]:
     """Where the nodes of the `kept` points are, and W on those nodes, zero for other points."""
     indices, values = weights(x, axes)
@@ -120,7 +120,7 @@ def _touched(x: Tensor, kept: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Wei
 
 
 def with_far_points(kernel: Kernel, grid: Sequence[Tensor], *inputs: Tensor, **params: Any) -> Any:
-    """W₁ K W₂ᵀ for two sets of points, wherever they are."""
+    """W_l K W_rᵀ for two sets of points, wherever they are."""
 
     def axes_around(sets: Sequence[Tensor]) -> list[Axis]:
         return [Axis(g, torch.cat([x[..., a].flatten() for x in sets])) for a, g in enumerate(grid)]
@@ -133,16 +133,36 @@ def with_far_points(kernel: Kernel, grid: Sequence[Tensor], *inputs: Tensor, **p
     terms = [_product(on_grid(kernel, inner, dtype, **params), (i, w * near[0]), (j, v * near[1]))]
     for rows, columns in ((~near[0], torch.ones_like(near[1])), (near[0], ~near[1])):
         if rows.any() and columns.any():
-            (p, left), (q, right) = (
-                _touched(inputs[0], rows, axes),
-                _touched(inputs[1], columns, axes),
-            )
+            p, left = _touched(inputs[0], rows, axes)
+            q, right = _touched(inputs[1], columns, axes)
             lags = ((part[:, None] - q).to(dtype) for part in p.split(2**20 // len(q) + 1))
             block = torch.cat([at_lags(kernel, lag, **params) for lag in lags], -2)
             terms.append(_product(to_linear_operator(block), left, right))
     return operators.SumLinearOperator(*terms)
 
-# %% ../../nbs/gp/21_kernel.ipynb #aa481b81
+# %% ../../nbs/gp/21_kernel.ipynb #d7b70bfe
+def _checked_grid(grid_size: Any, num_dims: Any, grid_bounds: Any) -> tuple[list[int], Any]:
+    if grid_bounds is not None:
+        grid_bounds = check_bounds(grid_bounds)
+        if num_dims not in (None, len(grid_bounds)):
+            expected = f"the number of grid_bounds, {len(grid_bounds)}"
+            raise ValueError(f"num_dims must be {expected}, got {num_dims}")
+        num_dims = len(grid_bounds)
+        check_axes("grid_bounds", num_dims)
+    elif num_dims is None:
+        raise ValueError("num_dims must be given if grid_bounds is not, got None")
+    sizes = check_sizes(grid_size, check_integer("num_dims", num_dims, 1, MOST_AXES))
+    if math.prod(sizes) > 2**62:
+        raise ValueError(f"grid_size must give at most 2^62 nodes, got {grid_size}")
+    return sizes, grid_bounds
+
+
+def _bounds_around(x: Tensor, sizes: Sequence[int]) -> Iterator[tuple[float, float]]:
+    for size, low, high in zip(sizes, x.amin(0).tolist(), x.amax(0).tolist(), strict=True):
+        margin = 2.01 * ((high - low) or max(1, abs(low))) / max(size - 4.02, 1)
+        yield low - margin, high + margin
+
+# %% ../../nbs/gp/21_kernel.ipynb #7ffffb75
 @leaf()
 class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type: ignore[misc]
     """Interpolates a stationary kernel from a grid (SKI). It takes GPyTorch's arguments.
@@ -164,32 +184,16 @@ class GridInterpolationKernel(gpytorch.kernels.GridInterpolationKernel):  # type
         grid_bounds: Sequence[tuple[float, float]] | None = None,
         active_dims: Sequence[int] | None = None,
     ) -> None:
-        if grid_bounds is not None:
-            grid_bounds = check_bounds(grid_bounds)
-            if num_dims not in (None, len(grid_bounds)):
-                expected = f"the number of grid_bounds, {len(grid_bounds)}"
-                raise ValueError(f"num_dims must be {expected}, got {num_dims}")
-            num_dims = len(grid_bounds)
-            check_axes("grid_bounds", num_dims)
-        elif num_dims is None:
-            raise ValueError("num_dims must be given if grid_bounds is not, got None")
-        sizes = check_sizes(grid_size, check_integer("num_dims", num_dims, 1, MOST_AXES))
-        if math.prod(sizes) > 2**62:
-            raise ValueError(f"grid_size must give at most 2^62 nodes, got {grid_size}")
+        sizes, grid_bounds = _checked_grid(grid_size, num_dims, grid_bounds)
+        num_dims = len(sizes)
         check_kernel("base_kernel", base_kernel, num_dims)
         # The stock constructor trusts `is_stationary`, which a ConstantKernel does not set.
         super().__init__(gpytorch.kernels.RBFKernel(), sizes, num_dims, grid_bounds, active_dims)
         self.base_kernel = base_kernel
 
     def _follow(self, x: Tensor) -> None:
-        """Fits the grid around the points (count, d), with the stock margin."""
-        bounds = []
-        for size, low, high in zip(
-            self.grid_sizes, x.amin(0).tolist(), x.amax(0).tolist(), strict=True
-        ):
-            margin = 2.01 * ((high - low) or max(1, abs(low))) / max(size - 4.02, 1)
-            bounds.append((low - margin, high + margin))
-        self.grid_bounds = tuple(bounds)
+        """Fits the grid around the points (count, d)."""
+        self.grid_bounds = bounds = tuple(_bounds_around(x, self.grid_sizes))
         self.update_grid(create_grid(self.grid_sizes, bounds, device=x.device, dtype=x.dtype))
 
     def _check(self, x: Tensor) -> None:

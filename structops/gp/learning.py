@@ -84,7 +84,7 @@ def information(space: Hyperparameters, point: Tensor, count: int) -> Tensor:
     total: Tensor = fisher + space.of_kind("noise").diag() * (count - len(x)) * share**2 / 2
     return total
 
-# %% ../../nbs/gp/16_learning.ipynb #4311895e
+# %% ../../nbs/gp/16_learning.ipynb #7a1f2a89
 @dataclass
 class Ascent:
     """The highest look so far, the curvature there, and the bounds."""
@@ -101,7 +101,7 @@ class Ascent:
         return torch.where(gradient > 0, point < self.high, point > self.low)
 
     def whitening(self) -> tuple[Tensor, Tensor]:
-        """Columns T along the free coordinates with TᵀHT = I, and their lengths."""
+        """Columns T along the free coordinates with TᵀCT = I, and their lengths."""
         free = self.free()
         values, vectors = torch.linalg.eigh(self.curvature[free][:, free])
         lengths = (values.abs() + 0.01).rsqrt()
@@ -159,11 +159,8 @@ def leg(ascent: Ascent, look: Callable[[Tensor], Look], finished: Callable[[], b
         minimize(loss, 0 * box.numpy(), jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     return gain
 
-# %% ../../nbs/gp/16_learning.ipynb #10db9d93
-@contextmanager
-def _detached() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+# %% ../../nbs/gp/16_learning.ipynb #649243f1
+_LEVELS = 0.15, 0.4, 0.65, 0.9
 
 
 def highest(space: Hyperparameters, likelihood: Likelihood, points: list[Tensor]) -> Look:
@@ -184,17 +181,16 @@ def ladders(space: Hyperparameters) -> Iterator[list[Tensor]]:
     slots = [slot for slot in space.slots if slot.kind not in ("noise", "unknown")]
     unset = [slot for slot in slots if not slot.given or space.scales.is_stale(slot)]
     scales = sum(slot.kind not in ("variance", "shape") for slot in unset)
-    levels = (0.15, 0.4, 0.65, 0.9)
     if any(slot.given and slot.kind != "unknown" for slot in space.slots):
         noises = (0.1, 0.003) if unset else (0.5, 0.1, 0.01, 0.001)
-        yield [space.start(level, 0, 1, noise, True) for level in levels for noise in noises]
+        yield [space.start(level, 0, 1, noise, True) for level in _LEVELS for noise in noises]
     if space.has_priors:
         yield [space.given.clamp(space.low, space.high)]
     for variant in range(6 if scales > 1 else 3 if unset else 1):
         noise = (0.1, 0.003, 0.5)[variant % 3]
-        yield [space.start(level, variant, 1 - noise, noise, False) for level in levels]
+        yield [space.start(level, variant, 1 - noise, noise, False) for level in _LEVELS]
 
-# %% ../../nbs/gp/16_learning.ipynb #e964ed49
+# %% ../../nbs/gp/16_learning.ipynb #38e7429b
 def rivals(maxima: list[Ascent]) -> list[Tensor]:
     """The first three maxima that differ, unless the pilot has ruled them out."""
     kept: list[Look] = []
@@ -216,16 +212,20 @@ def revivals(space: Hyperparameters, point: Tensor, faint: bool) -> list[Tensor]
     if (vague & space.of_kind("noise")).any():
         noises = [0.97] if faint else [0.97, 0.01]
     starts = [
-        space.start(level, 0, 0.03 * share, share, False)
-        for share in noises
-        for level in (0.15, 0.4, 0.65, 0.9)
+        space.start(level, 0, 0.03 * share, share, False) for share in noises for level in _LEVELS
     ]
     return [start.where(vague, point) for start in starts] if vague.any() else []
 
-# %% ../../nbs/gp/16_learning.ipynb #33bfe4a9
+# %% ../../nbs/gp/16_learning.ipynb #9d759b3b
 _Record = TypeVar("_Record", bound="Record")
 
 
+@contextmanager
+def _detached() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+# %% ../../nbs/gp/16_learning.ipynb #f3a406a0
 class Record:
     """The state of a search, and its progress bar."""
 
@@ -273,17 +273,15 @@ class Record:
             )
             warnings.warn(message, NumericalWarning, stacklevel=3)
 
-# %% ../../nbs/gp/16_learning.ipynb #c31ae0d6
+# %% ../../nbs/gp/16_learning.ipynb #5b1bc184
 class Climber(Record):
     """A record that can be improved."""
 
     @_detached()
     def current(self) -> tuple[Kernel, Tensor]:
         """The kernel in float64, and the noise, at the best point so far."""
-        space = self._space
-        return space.at(
-            self._best.point if self._best else space.given.clamp(space.low, space.high)
-        )
+        space, best = self._space, self._best
+        return space.at(best.point if best else space.given.clamp(space.low, space.high))
 
     def _ascend(
         self,

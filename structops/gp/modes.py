@@ -18,7 +18,7 @@ from .grid import GridPrior, along, flushed, seeded_normal
 from .stationary import along_axes, summands, terms_separate
 from .toeplitz import multilevel
 
-# %% ../../nbs/gp/13_modes.ipynb #58e55abd
+# %% ../../nbs/gp/13_modes.ipynb #489746e0
 def mirrored_eigh(K: Tensor) -> tuple[Tensor, Tensor]:
     """The eigenvalues and eigenvectors of a matrix that reversal leaves unchanged, unsorted."""
     size, half = len(K), len(K) // 2
@@ -28,14 +28,13 @@ def mirrored_eigh(K: Tensor) -> tuple[Tensor, Tensor]:
         scale[half:] = math.sqrt(0.5)  # the middle node of an odd axis is its own mirror
         folded = K[:count, :count] + sign * K[:count].flip(1)[:, :count]
         found, U = torch.linalg.eigh(scale * folded * scale.T)
-        U = torch.nn.functional.pad(
-            scale * U * U[0].sign().where(U[0] != 0, 1), (0, 0, 0, size - count)
-        )
+        U = scale * U * U[0].sign().where(U[0] != 0, 1)
+        U = torch.nn.functional.pad(U, (0, 0, 0, size - count))
         values.append(found)
         vectors.append((U + sign * U.flip(0)) * math.sqrt(0.5))
     return torch.cat(values), torch.cat(vectors, 1)
 
-# %% ../../nbs/gp/13_modes.ipynb #93f2b0b7
+# %% ../../nbs/gp/13_modes.ipynb #3d8836b0
 class EigenModes:
     """The modes of a matrix `K`. `expand` and `reduce` multiply the last dimension by S and Sᵀ."""
 
@@ -56,10 +55,10 @@ class EigenModes:
 
     def root(self) -> Tensor:
         """S with its derivative, for `expand`."""
-        dK, Q = self._matrix - self._matrix.detach(), self._vectors
-        return self._root + Q @ (Q.T @ (dK @ self._root) / (self._all[:, None] + self.values))
+        dK, V = self._matrix - self._matrix.detach(), self._vectors
+        return self._root + V @ (V.T @ (dK @ self._root) / (self._all[:, None] + self.values))
 
-# %% ../../nbs/gp/13_modes.ipynb #d1a52b94
+# %% ../../nbs/gp/13_modes.ipynb #7e7c533f
 def _hartley(x: Tensor, length: int) -> Tensor:
     spectrum: Tensor = torch.fft.fft(x, length, norm="ortho")
     return spectrum.real - spectrum.imag
@@ -87,7 +86,7 @@ class WaveModes:
     def root(self) -> Tensor:
         return self._spectrum[self._kept].sqrt()
 
-
+# %% ../../nbs/gp/13_modes.ipynb #a59af087
 Modes = EigenModes | WaveModes
 LONGEST_DENSE = 2048
 
@@ -96,9 +95,8 @@ def _modes_along(prior: GridPrior, axis: int) -> Modes | None:
     size, spacing = prior.grid.sizes[axis], prior.grid.spacings[axis]
     for doublings in range(4 if size > LONGEST_DENSE else 0):
         lags = [spacing.new_zeros(0)] * prior.dims
-        lags[axis] = (
-            torch.arange(2 ** ((size - 1).bit_length() + doublings) + 1).to(spacing) * spacing
-        )
+        half = 2 ** ((size - 1).bit_length() + doublings)
+        lags[axis] = torch.arange(half + 1).to(spacing) * spacing
         waves = WaveModes(flushed(along_axes(prior.kernel, lags)[axis]), size)
         if waves.values.min() >= -1e-12 * waves.values.max():
             return waves

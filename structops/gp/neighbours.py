@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BLOCK', 'GIVEN', 'Neighbourhoods', 'screens', 'kriged', 'local_kriging', 'Vecchia', 'Whitened', 'ByNeighbours']
 
-# %% ../../nbs/gp/34_neighbours.ipynb #3b6039bd
+# %% ../../nbs/gp/34_neighbours.ipynb #1a59bd36
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import pairwise
@@ -18,14 +18,14 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .conjugate import conjugate_gradients, mean_and_error
+from .conjugate import conjugate_gradients
 from .deviations import SIMULATIONS, Local, Simulated
-from .grid import GridPrior, seeded_normal
-from .kriging import Posterior, Trend, cholesky, covariances, with_gradient
+from .grid import GridPrior, Sparse, seeded_normal
+from .kriging import Posterior, Trend, cholesky, covariances, whiten, with_gradient
 from .stationary import at_lags
-from ..interpolation.products import interp_matmul, interp_t_matmul
+from ..interpolation.products import interp_matmul
 
-# %% ../../nbs/gp/34_neighbours.ipynb #07fb411b
+# %% ../../nbs/gp/34_neighbours.ipynb #c75ef5c7
 BLOCK, GIVEN = 16, 64
 
 
@@ -44,7 +44,7 @@ def _levels(count: int) -> list[int]:
         starts.insert(0, starts[0] - BLOCK * 2 ** (spare.bit_length() - 1))
     return starts
 
-
+# %% ../../nbs/gp/34_neighbours.ipynb #8076d358
 class Neighbourhoods:
     """Points and targets in a seeded order, with distances measured in units of `scale` (d,)."""
 
@@ -86,16 +86,11 @@ class Neighbourhoods:
     def around(self, x: Tensor, count: int) -> Tensor:
         """`count` neighbours of each of `x`: most are the nearest, and the rest ever sparser."""
         total = len(self.x)
-        shares = [
-            (5 * count // 8, total),
-            (count // 4, total // 6),
-            (count // 8, total // 36),
-            (count, total),
-        ]
-        found = [self.nearest(x, share, max(1, among)) for share, among in shares]
+        shares = (5 * count // 8, 1), (count // 4, 6), (count // 8, 36), (count, 1)
+        found = [self.nearest(x, share, max(1, total // thinned)) for share, thinned in shares]
         return _first_distinct(torch.cat(found, 1), min(count, total))
 
-# %% ../../nbs/gp/34_neighbours.ipynb #2cdc5a32
+# %% ../../nbs/gp/34_neighbours.ipynb #df224424
 def screens(kernel: Kernel, noise: float, x: Tensor, scale: Tensor) -> bool:
     """Whether `GIVEN` neighbours tell a typical one of the points `x` most of what all do."""
     chosen = x[torch.from_numpy(numpy.random.default_rng(0).integers(len(x), size=5))]
@@ -105,7 +100,7 @@ def screens(kernel: Kernel, noise: float, x: Tensor, scale: Tensor) -> bool:
     )
     factor = cholesky(covariances(kernel, near, noise), noise)
     cross = at_lags(kernel, near - (near[:, :1] + near[:, :GIVEN].mean(1, True)) / 2)
-    gains = torch.linalg.solve_triangular(factor, cross[..., None], upper=False)[..., 0]
+    gains = whiten(factor, cross[..., None])[..., 0]
     left = at_lags(kernel, 0 * scale) - gains.square().cumsum(1)
     return bool((left[:, :GIVEN][:, -1] / left[:, -1]).median() < 1.25)
 
@@ -135,12 +130,11 @@ def _last_rows(kernel: Kernel, noise: Tensor, x: Tensor, count: int) -> Tensor:
     rows = _LastRows.apply(covariances(kernel, x, noise), count, noise.item()).flatten(0, 1)
     return torch.nn.functional.pad(rows, (BLOCK + GIVEN - x.shape[1], 0))
 
-# %% ../../nbs/gp/34_neighbours.ipynb #677effb4
+# %% ../../nbs/gp/34_neighbours.ipynb #f7c52c36
 def kriged(kernel: Kernel, noise: float, given: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """The variances (sets, n) at `x` from each set of `given` points, and their weights."""
     factor = cholesky(covariances(kernel, given, noise), noise)
-    cross = at_lags(kernel, given[:, :, None] - x[:, None])
-    gains = torch.linalg.solve_triangular(factor, cross, upper=False)
+    gains = whiten(factor, at_lags(kernel, given[:, :, None] - x[:, None]))
     weights = torch.linalg.solve_triangular(factor.mT, gains, upper=True).mT
     return at_lags(kernel, 0 * given[0, 0]) - gains.square().sum(1), weights
 
@@ -162,7 +156,7 @@ def local_kriging(
         variances, weights = kriged(kernel, noise, points.x[near], x[group])
         yield group[real], variances[real], (weights @ columns[near])[real]
 
-# %% ../../nbs/gp/34_neighbours.ipynb #7993af66
+# %% ../../nbs/gp/34_neighbours.ipynb #0342ce40
 class Vecchia(Posterior):
     """Vecchia's approximation. `U` has its indices and differentiable values."""
 
@@ -178,10 +172,8 @@ class Vecchia(Posterior):
         values = [rows(points.x[first], size)]
         values += [rows(points.x[part], BLOCK) for blocks in others for part in blocks.split(80)]
         self.U = torch.cat(indices), torch.cat(values)
-        self.points, self.columns = (
-            points,
-            torch.cat([points.y[:, None], self.features(points.x)], 1),
-        )
+        self.points = points
+        self.columns = torch.cat([points.y[:, None], self.features(points.x)], 1)
         self.white = interp_matmul(*self.U, self.columns)
         self.gram = self.white.detach().T @ self.white.detach()
 
@@ -205,7 +197,7 @@ class Vecchia(Posterior):
         numbers = torch.arange(self.count, device=self.gram.device)[:, None]
         return -2 * (self.U[1] * (self.U[0] == numbers)).sum(1).log().sum()
 
-# %% ../../nbs/gp/34_neighbours.ipynb #c0180a6f
+# %% ../../nbs/gp/34_neighbours.ipynb #cad2489e
 class Whitened(Simulated):
     """By conjugate gradients on the points, with traces from so many `probes`."""
 
@@ -223,50 +215,37 @@ class Whitened(Simulated):
         self.points, self.probes = points, probes
         self.own_noise, self.slack = noise.item(), missed / 10
         self.approximation = Vecchia(self.kernel, self.noise, trend, points)
-        self.U = self.approximation.U[0].int(), self.approximation.U[1].detach()
-        self.W = self.grid.weights(points.x)
+        self.U = Sparse(self.approximation.U[0].int(), self.approximation.U[1].detach(), self.count)
+        self.W = Sparse(*self.grid.weights(points.x), len(self.grid))
         self._solve = partial(conjugate_gradients, self._times, steps=steps)
         white = self.approximation.white.detach().T
         found, residual, _ = self._solve(white, 1e-4 * min(1, self.variance / self.peak))
-        self.weights = self._gathered(self._unwhitened(found))
+        self.weights = self.W.reduce(self.U.reduce(found))
         self.on_grid, self.gram = prior.times(self.weights), (white + residual) @ found.T
-
-    def _whitened(self, v: Tensor) -> Tensor:
-        return interp_matmul(*self.U, v.T).T
-
-    def _unwhitened(self, v: Tensor) -> Tensor:
-        return interp_t_matmul(*self.U, v.T, self.count).T
-
-    def _gathered(self, v: Tensor) -> Tensor:
-        return interp_t_matmul(*self.W, v.T, len(self.grid)).T
-
-    def _at_points(self, u: Tensor) -> Tensor:
-        return interp_matmul(*self.W, u.T).T
 
     def _covariance(self, v: Tensor) -> Tensor:
         parts = v.split(max(1, 2**18 // len(self.grid)))
-        smooth = [self._at_points(self.prior.times(self._gathered(part))) for part in parts]
+        smooth = [self.W.expand(self.prior.times(self.W.reduce(part))) for part in parts]
         return torch.cat(smooth) + self.variance * v
 
     def _times(self, v: Tensor) -> Tensor:
-        return self._whitened(self._covariance(self._unwhitened(v)))
+        return self.U.expand(self._covariance(self.U.reduce(v)))
 
     def log_det(self) -> Tensor:
         z = seeded_normal((self.probes, self.count), self.grid.device, 0).sign()
         found, _, run = self._solve(z, 1e-6 * self.count)
-        left, right = self._unwhitened(found), self._unwhitened(z)
+        left, right = self.U.reduce(found), self.U.reduce(z)
         change = (left * right).sum() * self.noise
         for u, v in zip(self.grid.chunks(left), self.grid.chunks(right), strict=True):
-            change = change + self.prior.form(self._gathered(u), self._gathered(v))
+            change = change + self.prior.form(self.W.reduce(u), self.W.reduce(v))
         # U moves too, which cancels most of the probes' noise.
         for u, v in ((found, right), (z, left)):
             moved = interp_matmul(*self.approximation.U, self._covariance(v).T)
             change = change + (u.T * moved).sum()
-        correction, error = mean_and_error([run.logarithms()])
-        self.error = error / 2
+        correction = self.averaged([run.logarithms()])
         return self.approximation.log_det() + with_gradient(correction, change / self.probes)
 
-# %% ../../nbs/gp/34_neighbours.ipynb #42f7f3f2
+# %% ../../nbs/gp/34_neighbours.ipynb #b8f4b1cf
 class ByNeighbours(Whitened):
     """The solver, with its variances."""
 
@@ -279,21 +258,20 @@ class ByNeighbours(Whitened):
         spread = x.new_zeros(len(x), self.count).scatter(1, near, weights)
         # The local error's covariance with the other points gives the gap.
         cross = self.prior.cross(x, self.grid.outside(x))[0]
-        k = self._whitened((self._at_points(cross) - self._covariance(spread)).scatter(1, near, 0))
+        k = self.U.expand((self.W.expand(cross) - self._covariance(spread)).scatter(1, near, 0))
         found, residual, _ = self._solve(k, 1e-3, offset=-variances)
         return variances - ((k + residual) * found).sum(1)
 
     def simulated(self, x: Tensor) -> Tensor:
         if self._alphas is None:
             z = seeded_normal((SIMULATIONS, self.count), self.grid.device, 1)
-            vectors: list[Tensor] = []
-            run = self._solve(z, 1e-3 * self.count, vectors=vectors)[2]
-            self._alphas = self._unwhitened(run.inverse_root(vectors))
+            run = self._solve(z, 1e-3 * self.count, keep=True)[2]
+            self._alphas = self.U.reduce(run.inverse_root())
         predictions, targets = [], []
         for alpha in self.grid.chunks(self._alphas):
-            on_grid = self.prior.times(weights := self._gathered(alpha))
+            on_grid = self.prior.times(weights := self.W.reduce(alpha))
             predictions.append(self.evaluate(weights, on_grid, x))
-            targets.append(self._at_points(on_grid) + self.variance * alpha)
+            targets.append(self.W.expand(on_grid) + self.variance * alpha)
         self._targets = torch.cat(targets).T.contiguous()
         return torch.cat(predictions, 1)
 

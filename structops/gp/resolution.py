@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'missed', 'Resolution']
 
-# %% ../../nbs/gp/31_resolution.ipynb #ca1a7644
+# %% ../../nbs/gp/31_resolution.ipynb #b1a87862
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -15,7 +15,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .grid import Grid
-from .observations import Observations
+from .memory import Observations
 from .stationary import at_lags, summands, terms_separate
 
 # %% ../../nbs/gp/31_resolution.ipynb #57844def
@@ -37,10 +37,19 @@ def missed(kernel: Kernel, spacings: Tensor) -> Tensor:
     lags, shares = _cell(spacings.shape[-1], spacings.device)
     return (at_lags(kernel, lags * spacings[..., None, :]) @ shares).clamp(min=0)
 
-# %% ../../nbs/gp/31_resolution.ipynb #008c7042
+# %% ../../nbs/gp/31_resolution.ipynb #af5ce723
 MOST_NUMBERS = 2**26  # in the statistics of a chosen grid
 
 
+def _stages(dims: int, crowd: float, fitting: bool) -> list[tuple[float, float]]:
+    """The most nodes and the largest share, for each."""
+    small = [(2 ** (5 + 3 * dims), 1e-4), (2**16, 1e-3), (2**18, 0.03)]
+    stages = [(2**13, 0.03)] if fitting else small
+    # With several nodes between neighbours, what a grid still misses is mostly unknowable.
+    between = max(stages[-1][0], 4**dims * crowd), 0.25
+    return [*stages, between, (MOST_NUMBERS // (7**dims + 2), math.inf)]
+
+# %% ../../nbs/gp/31_resolution.ipynb #5fcaefdc
 class Resolution:
     """The grids for a kernel, a noise variance and some data. `variance` is the estimate of v."""
 
@@ -56,13 +65,10 @@ class Resolution:
         errors = self.peak * 0.5 ** torch.arange(50).to(extents)
         cells = self._cells_for(errors)
         each_cell = data.company(cells)
-        averaged = (noise / each_cell + errors).where(
-            each_cell >= each_cell[0].clamp(max=1), math.inf
-        )
+        filled = each_cell >= each_cell[0].clamp(max=1)
+        averaged = (noise / each_cell + errors).where(filled, math.inf)
         self.variance = min(self.peak, averaged.min().item())
-        self.crowd = (each_cell * cells.prod(1))[
-            averaged.argmin()
-        ].item()  # at the scale that counts
+        self.crowd = (each_cell * cells.prod(1))[averaged.argmin()].item()  # at the best scale
         if len(terms := summands(kernel)) > 1:  # terms on separate axes pool far more points
             apart = sum(Resolution(term, noise, data).variance for term in terms)
             self.variance = min(self.variance, apart)
@@ -77,17 +83,10 @@ class Resolution:
         return tuple(int(n) + 1 for n in self._cells_for(self.extents.new_tensor([error]))[0])
 
     def choose(self, fitting: bool) -> tuple[int, ...]:
-        """Sizes for a tiny share. Each stage lets it grow so far, to keep within so many nodes."""
-        small = [(2 ** (5 + 3 * self.dims), 1e-4), (2**16, 1e-3), (2**18, 0.03)]
-        stages = [(2**13, 0.03)] if fitting else small
-        # With several nodes between neighbours, what a grid still misses is mostly unknowable.
-        stages += [
-            (max(stages[-1][0], 4**self.dims * self.crowd), 0.25),
-            (MOST_NUMBERS // (7**self.dims + 2), math.inf),
-        ]
+        """Sizes for a tiny share, which grows through the stages."""
         cheap = terms_separate(self.kernel, self.dims)
         share = 1e-6 if cheap and not fitting else 1e-3
-        for nodes, worst in stages:
+        for nodes, worst in _stages(self.dims, self.crowd, fitting):
             while math.prod(self.sizes(share)) > nodes and 1.5 * share <= worst:
                 share *= 1.5
         return self.sizes(share)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Limits', 'on_statistics', 'Plan']
 
-# %% ../../nbs/gp/30_solvers.ipynb #2ac583be
+# %% ../../nbs/gp/30_solvers.ipynb #ce2e4fce
 import math
 from dataclasses import dataclass, replace
 
@@ -14,12 +14,11 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .coarse import TwoLevel, coarse_space
-from .deviations import GridPosterior
-from .grid import Grid, GridPrior, Statistics
+from .grid import Grid, GridPosterior, GridPrior, Statistics
 from .kriging import Exact, Posterior, Trend
+from .memory import Observations
 from .modes import Basis, Joined, modes_of
 from .neighbours import ByNeighbours, Vecchia, screens
-from .observations import Observations
 from .posterior import Direct, Iterative
 from .resolution import Resolution
 from .stationary import terms_separate
@@ -56,7 +55,50 @@ def on_statistics(
         return Iterative(prior, basis, *rest)
     return TwoLevel(prior, coarse_space(data), *rest)
 
-# %% ../../nbs/gp/30_solvers.ipynb #dbb96de2
+# %% ../../nbs/gp/30_solvers.ipynb #f2ef4d30
+@torch.no_grad()
+def _method(kernel: Kernel, noise: float, plan: "Plan", share: float) -> str:
+    data, nodes, most = plan.data, len(plan.grid), plan.limits.max_direct
+    few = data.whole and data.count <= most
+    if few and not (data.sizes and share < 1e-3 and data.count > 512):
+        return "exact"
+    if share > 0.3 and not data.sizes:
+        return "local"
+    if not few and (not data.whole or data.count >= 4 * nodes or nodes <= most):
+        return "statistics"
+    precision = data.crowd / nodes / noise
+    cheap = terms_separate(kernel, len(data.extents))
+    basis = _modes(GridPrior(kernel, plan.grid), 3 * precision, 0) if cheap else None
+    modes = int(basis.needed.sum()) if basis else math.inf
+    if few:  # the grid is fine, and used if it is much cheaper
+        return "statistics" if modes**2 * max(nodes, 4 * modes) < data.count**3 / 4 else "exact"
+    if modes <= most:
+        return "statistics"
+    if isinstance(basis, Basis):
+        sparse = bool(data.crowd < 4 * (1 - 1 / (1 + precision * basis.values)).sum())
+    else:
+        sparse = screens(kernel, noise, data.x, data.extents / data.x.new_tensor(plan.shape))
+    return "statistics" if not sparse else "local" if share > 0.3 else "neighbours"
+
+# %% ../../nbs/gp/30_solvers.ipynb #eab51a9e
+def _complaint(plan: "Plan", share: float) -> str:
+    sizes = list(plan.grid.sizes)
+    harm = f"it misses {share:.2g} times the posterior variance, so intervals are too narrow"
+    if plan.method == "local":
+        harm = "each prediction uses 256 neighbours alone, and is less sure than it could be"
+    if plan.method == "exact":
+        if not plan.data.sizes:
+            return ""
+        harm = "these few points are solved without it, but more than max_direct will not be"
+    if plan.data.sizes:
+        remedy = f"Use grid_size={list(plan.shape)}, or leave grid_size out."
+        grid = f"grid_size={sizes}"
+    else:
+        remedy = "Fit smaller regions, use a smoother kernel, or raise max_direct to N."
+        grid = f"the finest grid that fits in memory, {sizes},"
+    return f"GridGP: {grid} is too coarse for the kernel: {harm}. {remedy}"
+
+# %% ../../nbs/gp/30_solvers.ipynb #97ab5e93
 class Plan:
     """A grid and a solver that suit this kernel and noise. `complaint` is a warning, or empty."""
 
@@ -67,7 +109,7 @@ class Plan:
         self.grid = Grid(data.bounds, sizes, data.extents.device)
         self.missed, self.shape = resolution.missed(sizes), resolution.sizes(0.03)
         share = self.missed / resolution.variance * (self.missed > 1e-13 * resolution.peak)
-        self.method = self._method(kernel, noise, share)
+        self.method = _method(kernel, noise, self, share)
         if self.method == "statistics" and not (data.sizes or terms_separate(kernel, len(sizes))):
             # Dense data average the grid's error away, so a coarser one will do.
             coarser = max(resolution.sizes(0.01), resolution.choose(fitting=True), key=math.prod)
@@ -75,50 +117,8 @@ class Plan:
         # Otherwise the grid would spoil Vecchia's likelihood, rather than correct it.
         self.corrected = self.missed < 0.02 * noise or share < 0.01
         coarse = {"exact": self.missed > 0.02 * resolution.peak, "neighbours": False}
-        self.complaint = (
-            self._complaint(share) if share > 0.1 and coarse.get(self.method, True) else ""
-        )
-
-    @torch.no_grad()
-    def _method(self, kernel: Kernel, noise: float, share: float) -> str:
-        data, nodes, most = self.data, len(self.grid), self.limits.max_direct
-        few = data.whole and data.count <= most
-        if few and not (data.sizes and share < 1e-3 and data.count > 512):
-            return "exact"
-        if share > 0.3 and not data.sizes:
-            return "local"
-        if not few and (not data.whole or data.count >= 4 * nodes or nodes <= most):
-            return "statistics"
-        precision = data.crowd / nodes / noise
-        cheap = terms_separate(kernel, len(data.extents))
-        basis = _modes(GridPrior(kernel, self.grid), 3 * precision, 0) if cheap else None
-        modes = int(basis.needed.sum()) if basis else math.inf
-        if few:  # the grid is fine, and used if it is much cheaper
-            return "statistics" if modes**2 * max(nodes, 4 * modes) < data.count**3 / 4 else "exact"
-        if modes <= most:
-            return "statistics"
-        if isinstance(basis, Basis):
-            sparse = bool(data.crowd < 4 * (1 - 1 / (1 + precision * basis.values)).sum())
-        else:
-            sparse = screens(kernel, noise, data.x, data.extents / data.x.new_tensor(self.shape))
-        return "statistics" if not sparse else "local" if share > 0.3 else "neighbours"
-
-    def _complaint(self, share: float) -> str:
-        sizes = list(self.grid.sizes)
-        harm = f"it misses {share:.2g} times the posterior variance, so intervals are too narrow"
-        if self.method == "local":
-            harm = "each prediction uses 256 neighbours alone, and is less sure than it could be"
-        if self.method == "exact":
-            if not self.data.sizes:
-                return ""
-            harm = "these few points are solved without it, but more than max_direct will not be"
-        if self.data.sizes:
-            remedy = f"Use grid_size={list(self.shape)}, or leave grid_size out."
-            grid = f"grid_size={sizes}"
-        else:
-            remedy = "Fit smaller regions, use a smoother kernel, or raise max_direct to N."
-            grid = f"the finest grid that fits in memory, {sizes},"
-        return f"GridGP: {grid} is too coarse for the kernel: {harm}. {remedy}"
+        too_coarse = share > 0.1 and coarse.get(self.method, True)
+        self.complaint = _complaint(self, share) if too_coarse else ""
 
     def serves(self, other: "Plan") -> bool:
         """Whether this plan is about as good as the `other`."""
@@ -129,13 +129,16 @@ class Plan:
             return not self.corrected
         return all(1.3 * own >= wanted for own, wanted in pairs)
 
+    def _vecchia(self, kernel: Kernel, noise: Tensor) -> Posterior:
+        return Vecchia(kernel, noise, self.data.trend, self.data.neighbourhoods(self.shape))
+
     def posterior(self, kernel: Kernel, noise: Tensor) -> Posterior:
         """The posterior for a float64 kernel and noise, which may differ from the plan's."""
         data, limits = self.data, self.limits
         if self.method == "exact":
             return Exact(kernel, noise, data.trend, data.x, data.y)
         if self.method == "local":
-            return Vecchia(kernel, noise, data.trend, data.neighbourhoods(self.shape))
+            return self._vecchia(kernel, noise)
         prior = GridPrior(kernel, self.grid)
         if self.method == "statistics":
             return on_statistics(prior, data.statistics(self.grid), noise, data.trend, limits)
@@ -144,14 +147,8 @@ class Plan:
 
     def likelihood(self, kernel: Kernel, noise: Tensor) -> tuple[Tensor, float]:
         """The log likelihood, and its error: from probes, or from rounding if the noise is tiny."""
-        if self.method == "neighbours" and not self.corrected:
-            solver: Posterior = Vecchia(
-                kernel, noise, self.data.trend, self.data.neighbourhoods(self.shape)
-            )
-        else:
-            solver = self.posterior(kernel, noise)
-        value, rounding = (
-            solver.log_likelihood(),
-            2**-49 * solver.count * solver.peak / solver.variance,
-        )
+        alone = self.method == "neighbours" and not self.corrected
+        solver = self._vecchia(kernel, noise) if alone else self.posterior(kernel, noise)
+        value = solver.log_likelihood()
+        rounding = 2**-49 * solver.count * solver.peak / solver.variance
         return value, solver.error + rounding * (rounding > 1e-4)

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..runtime.arguments import check_type
 
-# %% ../../nbs/gp/91_stationary.ipynb #a0f2134c
+# %% ../../nbs/gp/91_stationary.ipynb #d068f63c
 def in_double(kernel: Kernel) -> Kernel:
     """A copy in float64 that is differentiable in the kernel's own parameters."""
     tensors = [t for t in (*kernel.parameters(), *kernel.buffers()) if t.is_floating_point()]
@@ -30,7 +30,7 @@ def at_lags(kernel: Kernel, lags: Tensor, **params: Any) -> Tensor:
     """k(τ) for `lags` (..., d), as (*kernel.batch_shape, ...)."""
 
     def row(part: Tensor) -> Tensor:
-        by_columns = part.T.contiguous().T  # twice as fast, as d is small
+        by_columns = part.T.contiguous().T  # faster, as d is small
         values: Tensor = kernel(part.new_zeros(1, part.shape[-1]), by_columns, **params).to_dense()
         return values[..., 0, :]
 
@@ -82,7 +82,7 @@ def _moves_with_points(kernel: Kernel, dims: int) -> bool:
     here, there = (twin.forward(x + shift, x + shift).to_dense() for shift in (0, x[1].abs()))
     return here.shape[-2:] == (4, 4) and not ((here - there).abs() > 1e-6 * here.abs().max()).any()
 
-# %% ../../nbs/gp/91_stationary.ipynb #2e7ff4ac
+# %% ../../nbs/gp/91_stationary.ipynb #a9e69f0b
 _PRODUCTS = {"RBFKernel", "PeriodicKernel", "ConstantKernel", "SpectralMixtureKernel"}
 
 
@@ -107,7 +107,7 @@ def _tied_axes(
     read = set() if known and kind == "ConstantKernel" else set(axes)
     return read, set() if known and kind in _PRODUCTS else read
 
-
+# %% ../../nbs/gp/91_stationary.ipynb #c6454b50
 def summands(kernel: Kernel) -> list[Kernel]:
     """The terms of a sum, each with the scales that stand around it."""
     if kernel.active_dims is None and type(kernel) is gpytorch.kernels.AdditiveKernel:
@@ -123,7 +123,7 @@ def terms_separate(kernel: Kernel, dims: int) -> bool:
     """Whether each term of a sum does."""
     return all(separates(term, dims) for term in summands(kernel))
 
-
+# %% ../../nbs/gp/91_stationary.ipynb #b0535c4d
 def along_axes(kernel: Kernel, lags: Sequence[Tensor], **params: Any) -> list[Tensor]:
     """The factors (..., count) of the product, at each axis's `lags`. The first has the scale."""
     points = torch.block_diag(*(lag[:, None] for lag in lags))

@@ -81,7 +81,7 @@ def _grid_for(kernel: Any, count: int) -> Grid | None:
     fits = count <= MOST_DENSE or len(grid) * 7 ** len(ends) <= 2**27
     return grid if count and len(ends) <= 3 and fits else None
 
-# %% ../../nbs/gp/23_strategy.ipynb #626a8f4c
+# %% ../../nbs/gp/23_strategy.ipynb #4217d933
 class Covariance(LinearOperator):  # type: ignore[misc]
     """The covariance of a `posterior`, whose mean (..., n) is shaped and typed as `like`."""
 
@@ -114,13 +114,11 @@ class Covariance(LinearOperator):  # type: ignore[misc]
 
     def _cholesky(self, upper: bool = False) -> LinearOperator:
         """In float64, and with any jitter in proportion to the variances."""
-        scale = (
-            self._precise.detach().diagonal(dim1=-1, dim2=-2).clamp(min=1e-300).sqrt()[..., None]
-        )
+        variances = self._precise.detach().diagonal(dim1=-1, dim2=-2)
+        scale = variances.clamp(min=1e-300).sqrt()[..., None]
         root = psd_safe_cholesky(self._precise / scale / scale.mT, jitter=1e-8, max_tries=7) * scale
-        return operators.TriangularLinearOperator(
-            (root.mT if upper else root).to(self.dtype), upper
-        )
+        factor = (root.mT if upper else root).to(self.dtype)
+        return operators.TriangularLinearOperator(factor, upper)
 
     def _choose_root_method(self) -> str:
         return "cholesky"
@@ -137,7 +135,7 @@ class Covariance(LinearOperator):  # type: ignore[misc]
     def _transpose_nonbatch(self) -> LinearOperator:
         return self
 
-
+# %% ../../nbs/gp/23_strategy.ipynb #fc3282c4
 def _of_the_matrix(name: str) -> Any:
     return lambda self, *args, **kwargs: getattr(self._dense, name)(*args, **kwargs)
 
