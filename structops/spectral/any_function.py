@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Elementwise', 'derivative', 'chord_slopes', 'matrix_function']
 
-# %% ../../nbs/spectral/15_any_function.ipynb #e5bf138d
+# %% ../../nbs/spectral/15_any_function.ipynb #5fb593c6
 import math
 from collections.abc import Callable
 
@@ -19,13 +19,12 @@ from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
 from ..runtime.traceable import traceable
-from .arguments import check_square, result_dtype
+from .arguments import check_square, result_dtype, symmetric
 from .eigh import compose, decomposition, gaps_of, rounding_of
 from .functions import daleckii_krein
 from .second_order import may_be_differentiated, singular_zero
-from .symmetry import symmetric
 
-# %% ../../nbs/spectral/15_any_function.ipynb #2482d667
+# %% ../../nbs/spectral/15_any_function.ipynb #a5bc73be
 Elementwise = Callable[[Tensor], Tensor]
 
 
@@ -45,7 +44,7 @@ def derivative(f: Elementwise, x: Tensor, weights: Tensor) -> Tensor:
         return 0 * weights
     return torch.autograd.grad(y, x, weights, create_graph=True, materialize_grads=True)[0]
 
-
+# %% ../../nbs/spectral/15_any_function.ipynb #1fe37112
 def _mixes(f: Elementwise, values: Tensor, slopes: Tensor) -> Tensor:
     """Whether the Jacobian of `f` does more to a ramp than multiply it by the `slopes`."""
     ramp = torch.ones_like(values).cumsum(-1)
@@ -53,7 +52,7 @@ def _mixes(f: Elementwise, values: Tensor, slopes: Tensor) -> Tensor:
     allowed = math.sqrt(torch.finfo(values.dtype).eps) * found.abs().amax(-1, keepdim=True)
     return ((found - slopes.detach()).abs() > allowed).any(-1, keepdim=True)
 
-
+# %% ../../nbs/spectral/15_any_function.ipynb #fec0d5d6
 def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:
     """K, for eigenvalues (..., n) and their `images` under `f`."""
     # The second index goes in front, so that parameters of f broadcast as they do with `values`.
@@ -116,11 +115,7 @@ def _may_be_differentiated(values: Tensor) -> bool:
         return torch.is_grad_enabled() or in_export()
     return may_be_differentiated(values)
 
-# %% ../../nbs/spectral/15_any_function.ipynb #46add7e4
-def _off_diagonal(K: Tensor) -> Tensor:
-    return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
-
-
+# %% ../../nbs/spectral/15_any_function.ipynb #3020ab01
 def _unless_unresolved(result: Tensor, M: Tensor, K: Tensor, values: Tensor) -> Tensor:
     """`result`, whose own derivative is NaN if neighbouring rows of `K` are too much alike."""
     if not may_be_differentiated(M):
@@ -130,17 +125,13 @@ def _unless_unresolved(result: Tensor, M: Tensor, K: Tensor, values: Tensor) -> 
     close = gaps <= half * values.detach().abs().amax(-1)[..., None, None]
     return result + singular_zero(alike & close, M)
 
+# %% ../../nbs/spectral/15_any_function.ipynb #992c5d17
+def _off_diagonal(K: Tensor) -> Tensor:
+    return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
 
-def _backward(
-    G: Tensor,
-    M: Tensor,
-    images: Tensor,
-    V: Tensor,
-    K: Tensor,
-    values: Tensor,
-    *,
-    needs: tuple[bool, ...],
-) -> Gradients:
+
+def _backward(G: Tensor, *args: Tensor, needs: tuple[bool, ...]) -> Gradients:
+    M, _, V, K, values = args
     X = V.mT @ G @ V
     d_M = symmetric(V @ (_off_diagonal(K) * X) @ V.mT) if needs[0] else None
     d_images = _unless_unresolved(X.diagonal(0, -2, -1)[..., None], M, K, values)[..., 0]
@@ -166,7 +157,7 @@ _compose = register(
     autocast="float32",
 )
 
-
+# %% ../../nbs/spectral/15_any_function.ipynb #a24b1568
 @traceable
 def matrix_function(matrix: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     """V fn(Λ) Vᵀ of a symmetric matrix, with a gradient that is exact at repeated eigenvalues.

@@ -50,7 +50,7 @@ def high_power(M: Tensor) -> tuple[Tensor, Tensor]:
             break
     return A, done[..., 0]
 
-# %% ../../nbs/spectral/12_dominant.ipynb #5203c6dc
+# %% ../../nbs/spectral/12_dominant.ipynb #f78d34d2
 def _from_power(A: Tensor, start: Tensor) -> Tensor:
     sizes, best = A.abs().sum(-2, keepdim=True).max(-1, keepdim=True)
     column, u = A.take_along_dim(best, -1)[..., 0], times(A, start)
@@ -58,7 +58,7 @@ def _from_power(A: Tensor, start: Tensor) -> Tensor:
     v, _ = normalise(torch.where(weak, column, u), start)
     return normalise(times(A, v), v)[0]
 
-
+# %% ../../nbs/spectral/12_dominant.ipynb #c699f322
 def _verified(M: Tensor, v: Tensor, converged: Tensor) -> Tensor:
     u, allowed = times(M, v), math.sqrt(torch.finfo(M.dtype).eps) * times(M.abs(), v.abs())
     residual = reject(u, v).abs()
@@ -66,7 +66,7 @@ def _verified(M: Tensor, v: Tensor, converged: Tensor) -> Tensor:
     right &= converged | (residual <= allowed).all(-1, keepdim=True)
     return v.masked_fill(~right, math.nan)
 
-# %% ../../nbs/spectral/12_dominant.ipynb #cfe060ab
+# %% ../../nbs/spectral/12_dominant.ipynb #6c5c3956
 def _by_steps(M: Tensor, start: Tensor) -> Tensor | None:
     eps, n = torch.finfo(M.dtype).eps, M.shape[-1]
     other = torch.arange(1, n + 1, dtype=torch.float64).pow(1.5).sin().to(start)
@@ -79,7 +79,7 @@ def _by_steps(M: Tensor, start: Tensor) -> Tensor | None:
             return v if ((a - b).abs() < math.sqrt(eps) * a.abs()).all() else None
     return None
 
-
+# %% ../../nbs/spectral/12_dominant.ipynb #7efa9cd3
 def _converge(matrix: Tensor, vector: Tensor) -> Tensor:
     peak = matrix.abs().amax((-2, -1), keepdim=True)
     M, start = matrix / peak.masked_fill(peak == 0, 1), normalise(vector, vector)[0]
@@ -100,7 +100,7 @@ def converge(M: Tensor, start: Tensor) -> Tensor:
     v: Tensor = _opaque_converge(M.detach()[(None,) * (start.dim() + 1 - M.dim())], start.detach())
     return v
 
-# %% ../../nbs/spectral/12_dominant.ipynb #6f00e3f9
+# %% ../../nbs/spectral/12_dominant.ipynb #2ea66c76
 def resolve(M: Tensor, v: Tensor, g: Tensor) -> Tensor:
     """(I − P M / λ)⁻¹ P g / λ, or zero if λ is."""
     one = v
@@ -114,7 +114,7 @@ def resolve(M: Tensor, v: Tensor, g: Tensor) -> Tensor:
     simple = _trace(R)[..., 0].abs() < 1 / (64 * torch.finfo(M.dtype).eps)
     return times(R, reject(g, v)) / value.masked_fill(~simple, math.nan)
 
-
+# %% ../../nbs/spectral/12_dominant.ipynb #7db65b81
 def converge_backward(
     g: Tensor, M: Tensor, start: Tensor, v: Tensor, *, needs: tuple[bool, ...]
 ) -> Gradients:

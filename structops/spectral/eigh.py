@@ -6,7 +6,7 @@
 __all__ = ['own_scales', 'gaps_of', 'ties', 'pair_terms', 'nan_where', 'slack_of', 'clamped', 'series_weights', 'compose',
            'decompose_backward', 'decompose_jvp', 'Eigenpairs', 'eigh', 'top_eigh']
 
-# %% ../../nbs/spectral/13_eigh.ipynb #469e2777
+# %% ../../nbs/spectral/13_eigh.ipynb #92cd95be
 import math
 from typing import NamedTuple
 
@@ -20,18 +20,24 @@ from ..runtime.precision import product_dtype, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.traceable import traceable
-from .arguments import LARGEST_HELD, check_rank, check_square, result_dtype
+from structops.spectral.arguments import (
+    LARGEST_HELD,
+    check_rank,
+    check_square,
+    check_symmetric,
+    result_dtype,
+    symmetric,
+)
 from .second_order import may_be_differentiated, singular_zero
 from .solver import decompose, tolerance
-from .symmetry import check_symmetric, symmetric
 
-# %% ../../nbs/spectral/13_eigh.ipynb #80f0e315
+# %% ../../nbs/spectral/13_eigh.ipynb #765eb9f4
 def own_scales(values: Tensor, V: Tensor) -> Tensor:
     """s: for each eigenvalue, the variance of the channels that its vector lies in."""
     shares = V.detach().square()
     return ((shares @ values.detach().abs()[..., None]).mT @ shares)[..., 0, :]
 
-
+# %% ../../nbs/spectral/13_eigh.ipynb #574ae860
 def gaps_of(values: Tensor) -> Tensor:
     """λj − λi, in row i and column j."""
     return values[..., None, :] - values[..., :, None]
@@ -54,7 +60,7 @@ def ties(values: Tensor, V: Tensor, stored: float) -> tuple[Tensor, Tensor]:
     blur = blur + torch.minimum(4 * eps * largest, math.sqrt(eps) * size)
     return close, close & (gaps <= _larger_of_pair(blur))
 
-# %% ../../nbs/spectral/13_eigh.ipynb #a1445003
+# %% ../../nbs/spectral/13_eigh.ipynb #31bfba21
 def _noise_level(X: Tensor, rounding: float) -> tuple[Tensor, Tensor]:
     """The size of each pair of columns, and the rounding noise in a sum of their entries."""
     columns = X.detach().abs().amax(-2)[..., None]
@@ -66,7 +72,7 @@ def _even(g: Tensor, stored: float) -> Tensor:
     share = max(math.sqrt(torch.finfo(g.dtype).eps), 2 * stored)
     return gaps_of(g).abs() <= share * _larger_of_pair(g.abs()) + tolerance(g)[..., None]
 
-
+# %% ../../nbs/spectral/13_eigh.ipynb #95ced844
 def _on_axes(V: Tensor) -> Tensor:
     axis = (V != 0).sum(-2) == 1
     return axis[..., None, :] & axis[..., :, None]
@@ -96,7 +102,7 @@ def pair_terms(
     lost = (repeated & ~right) | (noise & (eps * sizes > 4 * usual) & ~unused)
     return _quotients(top, gaps, dropped, lost), dropped | repeated
 
-# %% ../../nbs/spectral/13_eigh.ipynb #8fb983b9
+# %% ../../nbs/spectral/13_eigh.ipynb #fdcb013a
 def nan_where(condition: Tensor, like: Tensor) -> Tensor:
     """NaN where `condition` holds, and else zero."""
     return torch.zeros_like(condition, dtype=like.dtype).masked_fill(condition, math.nan)
@@ -112,7 +118,7 @@ def clamped(values: Tensor, slack: float) -> Tensor:
     indefinite = values[..., :1] < -slack * values.abs().amax(-1, keepdim=True)
     return values.clamp(min=0) + nan_where(indefinite, values)
 
-
+# %% ../../nbs/spectral/13_eigh.ipynb #047d1377
 def series_weights(values: Tensor, num_terms: int, slack: float) -> Tensor:
     """The bounded stand-in for F."""
     low = clamped(values, slack)[..., None]

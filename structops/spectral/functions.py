@@ -6,7 +6,7 @@
 __all__ = ['FUNCTIONS', 'SQRT', 'INV_SQRT', 'LOG', 'PROJECTOR', 'daleckii_krein', 'slopes', 'arguments_of',
            'projector_derivative', 'apply_function', 'sqrtm', 'inv_sqrtm', 'logm', 'eigenprojector']
 
-# %% ../../nbs/spectral/14_functions.ipynb #c09e197d
+# %% ../../nbs/spectral/14_functions.ipynb #7c7b2eba
 import math
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..runtime.precision import precise, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Rules, Spec
 from ..runtime.traceable import traceable
-from .arguments import check_rank, check_square, result_dtype
+from .arguments import check_rank, check_square, result_dtype, symmetric
 from structops.spectral.eigh import (
     clamped,
     compose,
@@ -33,7 +33,6 @@ from structops.spectral.eigh import (
 )
 from .second_order import may_be_differentiated, second_derivative, singular_zero
 from .solver import tolerance
-from .symmetry import symmetric
 
 # %% ../../nbs/spectral/14_functions.ipynb #9bc1b3ab
 def daleckii_krein(V: Tensor, K: Tensor, change: Tensor) -> Tensor:
@@ -113,21 +112,14 @@ def _first(
         return projector_derivative(values, V, k, change)
     return daleckii_krein(V, slopes(arguments_of(values, V, f, eps, *rest), f), change)
 
-# %% ../../nbs/spectral/14_functions.ipynb #642737b3
+# %% ../../nbs/spectral/14_functions.ipynb #89ecb758
 _CURVATURES = ((-1 / 4, -1.5), (3 / 4, -2.5), (-1, -2), (0, 0))  # f″(x) = c xᵖ
 
 
 def _second(
-    A: Tensor,
-    B: Tensor,
-    M: Tensor,
-    values: Tensor,
-    V: Tensor,
-    f: int,
-    eps: float,
-    k: int,
-    *rest: Any,
+    A: Tensor, B: Tensor, M: Tensor, values: Tensor, V: Tensor, f: int, *options: Any
 ) -> Tensor:
+    eps, k, *rest = options
     if f == PROJECTOR:
         x, kept = precise(values), torch.arange(M.shape[-1], device=M.device) >= M.shape[-1] - k
         across, gaps = kept != kept[:, None], gaps_of(x).abs()
@@ -137,14 +129,12 @@ def _second(
     else:
         x = precise(arguments_of(values, V, f, eps, *rest))
         K, distance = slopes(x, f), torch.minimum(x[..., None], x[..., None, :])
-    near, (c, p) = (
-        gaps_of(x).abs() <= torch.finfo(x.dtype).eps ** (1 / 3) * distance,
-        _CURVATURES[f],
-    )
+    near = gaps_of(x).abs() <= torch.finfo(x.dtype).eps ** (1 / 3) * distance
+    c, p = _CURVATURES[f]
     found = second_derivative(precise(V), x, K, lambda x: c * x**p, near, precise(A), precise(B))
     return found.to(M.dtype) + singular_zero(near, M)
 
-
+# %% ../../nbs/spectral/14_functions.ipynb #04d274ae
 def _first_backward(G: Tensor, change: Tensor, *args: Any, needs: tuple[bool, ...]) -> Gradients:
     d_M = _second(G, change, *args) if needs[1] else None
     return _derivative(G, *args) if needs[0] else None, d_M, None, None
@@ -172,7 +162,7 @@ def _derivative(change: Tensor, M: Tensor, *rest: Any) -> Tensor:
         return _FIRST.differentiable((change, M, *rest))  # type: ignore[no-any-return]
     return _first(change, M, *rest)
 
-# %% ../../nbs/spectral/14_functions.ipynb #f5fd2bee
+# %% ../../nbs/spectral/14_functions.ipynb #1094fbca
 _map = register(
     "spectral_map(Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, "
     "float slack, bool trusted) -> Tensor",
@@ -199,7 +189,7 @@ def apply_function(
     )
     return rounded(_map(M, values, V, function, eps, k, slack, trusted), dtype)
 
-
+# %% ../../nbs/spectral/14_functions.ipynb #ed0da08a
 @traceable
 def sqrtm(matrix: Tensor, eps: float = 0.0) -> Tensor:
     """The square root of a semidefinite matrix (..., n, n): V √(max(Λ, 0) + eps) Vᵀ.

@@ -45,7 +45,7 @@ def iterate(M: Tensor, v: Tensor, num_iter: int) -> Tensor:
         v, _ = normalise(times(M, v), v)
     return v
 
-# %% ../../nbs/spectral/10_power.ipynb #d050ece9
+# %% ../../nbs/spectral/10_power.ipynb #205dcc88
 def reject(g: Tensor, v: Tensor) -> Tensor:
     """(I − v vᵀ) g."""
     return g - v * (v * g).sum(-1, keepdim=True)
@@ -65,7 +65,7 @@ def shared_dims(M: Tensor, v: Tensor) -> list[int]:
     batch = [1] * (v.dim() + 1 - M.dim()) + [*M.shape[:-2]]
     return [dim for dim, size in enumerate(batch) if size == 1 and v.shape[dim] != 1]
 
-
+# %% ../../nbs/spectral/10_power.ipynb #4884f205
 def iterate_backward(
     g: Tensor, M: Tensor, vector: Tensor, num_iter: int, *, needs: tuple[bool, ...]
 ) -> Gradients:
@@ -90,7 +90,7 @@ def iterate_backward(
     d_M = outer_sum(torch.stack(h), torch.stack(before), M) if needs[0] else None
     return d_M, steps[0][1] * reject(g, steps[0][0]) if needs[1] else None
 
-
+# %% ../../nbs/spectral/10_power.ipynb #5ff4de8f
 def iterate_jvp(d_M: Tensor, d_v: Tensor, M: Tensor, vector: Tensor, num_iter: int) -> Tensor:
     """The same steps, forwards. With it, `torch.func` uses these rules and their precision too."""
     if num_iter == 0:
@@ -103,7 +103,7 @@ def iterate_jvp(d_M: Tensor, d_v: Tensor, M: Tensor, vector: Tensor, num_iter: i
         d_v = torch.where(r == 0, d_v, r * reject(change, v))
     return d_v
 
-# %% ../../nbs/spectral/10_power.ipynb #80bd638a
+# %% ../../nbs/spectral/10_power.ipynb #c9f11387
 MOST_STEPS = 2**24
 
 
@@ -139,7 +139,7 @@ unrolled = register(
     autocast="float32",
 )
 
-
+# %% ../../nbs/spectral/10_power.ipynb #481f9012
 def check_steps(num_iter: int) -> int:
     """`num_iter` as a number of steps."""
     return check_integer("num_iter", num_iter, 0, MOST_STEPS)

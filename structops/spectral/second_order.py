@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['second_derivative', 'may_be_differentiated', 'singular_zero']
 
-# %% ../../nbs/spectral/16_second_order.ipynb #352ab517
+# %% ../../nbs/spectral/16_second_order.ipynb #5fe2a215
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..runtime.internals import in_forward_mode, in_transform
-from .symmetry import symmetric
+from .arguments import symmetric
 
 # %% ../../nbs/spectral/16_second_order.ipynb #afe4231f
 def second_derivative(

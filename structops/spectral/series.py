@@ -30,7 +30,7 @@ from structops.spectral.power import (
     unrolled,
 )
 
-# %% ../../nbs/spectral/11_series.ipynb #2b0d2294
+# %% ../../nbs/spectral/11_series.ipynb #b23529ce
 def series(M: Tensor, v: Tensor, g: Tensor, num_iter: int) -> Tensor:
     """Σ (P M / λ)^k P g / λ, for k from 0 to `num_iter`."""
     value = (v * times(M, v)).sum(-1, keepdim=True)
@@ -41,7 +41,7 @@ def series(M: Tensor, v: Tensor, g: Tensor, num_iter: int) -> Tensor:
         total = total + term
     return total
 
-
+# %% ../../nbs/spectral/11_series.ipynb #a19faf71
 def series_backward(
     g: Tensor,
     M: Tensor,
@@ -63,7 +63,7 @@ def series_jvp(
     """The tangent whose transpose `series_backward` is."""
     return series(M, v, times(d_M, v), num_iter)
 
-# %% ../../nbs/spectral/11_series.ipynb #0bd65907
+# %% ../../nbs/spectral/11_series.ipynb #8b6c9213
 _at_the_result = register(
     "power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
     family="spectral",
@@ -77,11 +77,6 @@ _at_the_result = register(
 )
 
 
-def _at_the_eigenvector(M: Tensor, start: Tensor) -> Tensor:
-    v: Tensor = _at_the_result(M, dominant(M.detach(), start), 19, False)
-    return v
-
-
 @traceable
 def power_iteration_once(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> Tensor:
     """Returns `vector`, a known dominant unit eigenvector of `matrix`, with a bounded gradient.
@@ -91,6 +86,11 @@ def power_iteration_once(matrix: Tensor, vector: Tensor, num_iter: int = 19) -> 
     `num_iter` grows. The gradient for `vector` is zero. Shapes are those of `power_iteration`.
     """
     return broadcast_call(_at_the_result, matrix, vector, check_steps(num_iter), False)
+
+# %% ../../nbs/spectral/11_series.ipynb #b982a8aa
+def _at_the_eigenvector(M: Tensor, start: Tensor) -> Tensor:
+    v: Tensor = _at_the_result(M, dominant(M.detach(), start), 19, False)
+    return v
 
 
 @traceable

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['decompose', 'tolerance', 'graded_eigh']
 
-# %% ../../nbs/spectral/31_solver.ipynb #6007dec1
+# %% ../../nbs/spectral/31_solver.ipynb #0ceec852
 import math
 
 import torch
 from torch import Tensor
 
 from ..runtime.opaque import opaque
-from .symmetry import check_symmetric, symmetric
+from .arguments import check_symmetric, symmetric
 
 # %% ../../nbs/spectral/31_solver.ipynb #9b7dd645
 def tolerance(values: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def tolerance(values: Tensor) -> Tensor:
     factor = 8 * math.log2(2 * values.shape[-1]) * torch.finfo(values.dtype).eps
     return factor * values.detach().abs().amax(-1, keepdim=True)
 
-# %% ../../nbs/spectral/31_solver.ipynb #4ba80267
+# %% ../../nbs/spectral/31_solver.ipynb #d047a206
 def _graded_svd(F: Tensor) -> tuple[Tensor, Tensor]:
     """All the left singular vectors of one tall matrix, and its descending singular values."""
     U, S, Wh = torch.linalg.svd(F)
@@ -30,14 +30,14 @@ def _graded_svd(F: Tensor) -> tuple[Tensor, Tensor]:
         U[:, k:] = U[:, k:] @ turn
     return U, S
 
-
+# %% ../../nbs/spectral/31_solver.ipynb #cdfd5203
 def _refined(M: Tensor, values: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
     R = torch.eye(len(M), dtype=M.dtype, device=M.device) - symmetric(V.T @ V)
     E = (symmetric(V.T @ M @ V) + values * R) / (values - values[:, None])
     V = V + V @ torch.where(torch.maximum(E.abs(), E.T.abs()) < 1e-9, E, R / 2)
     return (V * (M @ V)).sum(0).masked_fill(values == 0, 0), V
 
-
+# %% ../../nbs/spectral/31_solver.ipynb #2b61dd99
 def graded_eigh(M: Tensor, epsilon: float) -> tuple[Tensor, Tensor] | None:
     """Decomposes one float64 matrix, if it is semidefinite but for entries rounded by `epsilon`."""
     D, order = M.diagonal().sqrt().sort(descending=True)
@@ -82,17 +82,15 @@ def _solve(M: Tensor, eps: float | None) -> tuple[Tensor, Tensor]:
         values[again], V[again] = _solve_again(M[again], values[again], V[again], eps is not None)
     return values, V
 
-# %% ../../nbs/spectral/31_solver.ipynb #7d9c2c3c
+# %% ../../nbs/spectral/31_solver.ipynb #efddb9b2
 def _decompose(matrix: Tensor, rounding: float, eps: float | None) -> tuple[Tensor, Tensor]:
     M = matrix.cpu() if matrix.device.type == "mps" else matrix
     check_symmetric(M, rounding)
     spoiled = ~M.abs().amax((-2, -1), keepdim=True).isfinite()
     values, V = _solve(symmetric(M).masked_fill(spoiled, 0), eps)
     signs = V.gather(-2, V.abs().max(-2, keepdim=True).indices).sign()
-    values, V = (
-        values.masked_fill(spoiled[..., 0], math.nan),
-        V * signs.masked_fill(spoiled, math.nan),
-    )
+    values = values.masked_fill(spoiled[..., 0], math.nan)
+    V = V * signs.masked_fill(spoiled, math.nan)
     return values.to(matrix.device), V.contiguous().to(matrix.device)
 
 

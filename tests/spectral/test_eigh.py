@@ -11,7 +11,7 @@ from torch.func import hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 from structops import eigenprojector, eigh, logm, top_eigh
-from structops.spectral.symmetry import symmetric
+from structops.spectral.arguments import symmetric
 
 
 def hard_matrices(n):
