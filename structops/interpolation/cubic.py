@@ -26,7 +26,18 @@ from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.traceable import traceable
 
-# %% ../../nbs/interpolation/11_cubic.ipynb #575b9fc3
+# %% ../../nbs/interpolation/11_cubic.ipynb #ce27a060
+def _cubics(u: Tensor) -> list[Tensor]:
+    """Twice the four weights."""
+    before, left = ((2 - u) * u - 1) * u, (3 * u - 5) * u * u + 2
+    return [before, left, ((4 - 3 * u) * u + 1) * u, (u - 1) * u * u]
+
+
+def _slopes(u: Tensor) -> list[Tensor]:
+    """Their derivatives by u."""
+    return [(4 - 3 * u) * u - 1, (9 * u - 10) * u, (8 - 9 * u) * u + 1, (3 * u - 2) * u]
+
+# %% ../../nbs/interpolation/11_cubic.ipynb #5e322275
 def axis_weights(x: Tensor, nodes: Tensor, slope: bool = False) -> tuple[Tensor, Tensor]:
     """For coordinates (...), their four nodes on one axis and the weights, or their `slope`."""
     low, high, last = precise(nodes[0]), precise(nodes[-1]), nodes.shape[0] - 1
@@ -34,37 +45,28 @@ def axis_weights(x: Tensor, nodes: Tensor, slope: bool = False) -> tuple[Tensor,
     cell = position.detach().floor().clamp(max=last - 1)[..., None]
     u = (position[..., None] - cell).to(x.dtype)
     if slope:
-        cubics = (4 - 3 * u) * u - 1, (9 * u - 10) * u, (8 - 9 * u) * u + 1, (3 * u - 2) * u
-        a, b, c, d = (w * (last / (high - low) / 2).to(x.dtype) for w in cubics)
+        a, b, c, d = (w * (last / (high - low) / 2).to(x.dtype) for w in _slopes(u))
     else:
-        cubics = (
-            ((2 - u) * u - 1) * u,
-            (3 * u - 5) * u * u + 2,
-            ((4 - 3 * u) * u + 1) * u,
-            (u - 1) * u * u,
-        )
-        a, b, c, d = (w / 2 for w in cubics)
+        a, b, c, d = (w / 2 for w in _cubics(u))
     zero, weights = torch.zeros_like(u), torch.cat([a, b, c, d], -1)
     weights = weights.where(cell > 0, torch.cat([b + 3 * a, c - 3 * a, d + a, zero], -1))
     weights = weights.where(cell < last - 1, torch.cat([zero, a + d, b - 3 * d, c + 3 * d], -1))
     return (cell.long() - 1).clamp(0, last - 3) + torch.arange(4, device=x.device), weights
 
-# %% ../../nbs/interpolation/11_cubic.ipynb #814925f7
+# %% ../../nbs/interpolation/11_cubic.ipynb #23f0eed5
 def stencil(
     points: Tensor, nodes: Tensor, sizes: Sequence[int], slope: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Indices and values, or the values' derivative along the axis `slope`."""
-    indices, values = (
-        torch.zeros_like(points[..., :1], dtype=torch.long),
-        torch.ones_like(points[..., :1]),
-    )
+    indices = torch.zeros_like(points[..., :1], dtype=torch.long)
+    values = torch.ones_like(points[..., :1])
     for a, axis in enumerate(nodes.split(list(sizes))):
         own, weights = axis_weights(points[..., a], axis, a == slope)
         indices = (indices[..., None] * sizes[a] + own[..., None, :]).flatten(-2)
         values = (values[..., None] * weights[..., None, :]).flatten(-2)
     return indices, values
 
-
+# %% ../../nbs/interpolation/11_cubic.ipynb #bf0143ac
 def stencil_backward(
     g: Tensor,
     _: None,
@@ -79,7 +81,7 @@ def stencil_backward(
     slopes = (stencil(points, nodes, sizes, a)[1] for a in range(len(sizes)))
     return torch.stack([(g * slope).sum(-1) for slope in slopes], -1), None
 
-# %% ../../nbs/interpolation/11_cubic.ipynb #c8662b5e
+# %% ../../nbs/interpolation/11_cubic.ipynb #d05fd0c4
 def uneven(axis: Tensor, eps: float) -> Tensor:
     """Which nodes of an axis are out of place."""
     axis = precise(axis)
@@ -91,7 +93,7 @@ def uneven(axis: Tensor, eps: float) -> Tensor:
     allowed = 1e-3 * spacing + rounding.minimum(max(0.01, 8 * eps) * spacing)
     return ~((error.abs() <= allowed) & (spacing > 0) & (spacing < math.inf))
 
-
+# %% ../../nbs/interpolation/11_cubic.ipynb #fc172870
 def _outside(x: Tensor, axis: Tensor) -> Tensor:
     return ~((x >= axis[0]) & (x <= axis[-1]))
 
@@ -120,7 +122,7 @@ def _check(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float) -> N
             raise ValueError(f"grids[{a}] must {expected}, got {got}") from None
     check_inside("points", points, axes)
 
-
+# %% ../../nbs/interpolation/11_cubic.ipynb #00335396
 def _derivation(
     points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float
 ) -> tuple[Tensor, Tensor]:
@@ -130,7 +132,7 @@ def _derivation(
     one = values.new_ones((*bad.shape[:-1], 1)).gather(-1, bad.any(-1, True).long())
     return values * one, indices
 
-
+# %% ../../nbs/interpolation/11_cubic.ipynb #f867695f
 MOST_AXES = 10
 
 
@@ -172,7 +174,7 @@ _operator = register(
     autocast="float32",
 )
 
-
+# %% ../../nbs/interpolation/11_cubic.ipynb #bacc3df1
 def _in_double(points: Tensor, grids: Sequence[Tensor]) -> Tensor:
     """`points` in float64. One at the end of an axis, as float32 rounds that, goes on the end."""
     at = points.double()

@@ -5,15 +5,19 @@
 # %% auto #0
 __all__ = ['interpolated_matmul']
 
-# %% ../../nbs/interpolation/12_interpolated.ipynb #caba53b7
+# %% ../../nbs/interpolation/12_interpolated.ipynb #27020972
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .arguments import check_sparse, whole_batch
-from .products import interp_matmul, interp_t_matmul
+from structops.interpolation.products import (
+    check_sparse,
+    interp_matmul,
+    interp_t_matmul,
+    whole_batch,
+)
 from ..runtime.arguments import check_alike, common_batch, shape_error
 from ..runtime.precision import after_autocast, rounded, widened
 from ..runtime.products import full_matmul

@@ -17,7 +17,7 @@ from ..runtime.arguments import check_alike, shape_error
 from ..runtime.register import register
 from ..runtime.rules import Spec
 
-# %% ../../nbs/interpolation/13_statistics.ipynb #e12fdf3a
+# %% ../../nbs/interpolation/13_statistics.ipynb #e8d206a3
 def _offsets(sizes: Sequence[int], steps: Tensor) -> Tensor:
     """The flat offset of every combination of `steps` along the axes."""
     total = steps.new_zeros(1)
@@ -32,7 +32,7 @@ def band_indices(sizes: Sequence[int], device: torch.device) -> Tensor:
     rows = torch.arange(count, dtype=torch.int32, device=device)
     return (rows[:, None] + offsets.int()).clamp_(0, count - 1)
 
-
+# %% ../../nbs/interpolation/13_statistics.ipynb #78fc7686
 def _derivation(
     points: Tensor, y: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float
 ) -> Tensor:
@@ -49,7 +49,7 @@ def _derivation(
         sums.index_add_(0, rows[:, 0] + band + 1, part * part)
     return sums.view(-1, band + 2)
 
-
+# %% ../../nbs/interpolation/13_statistics.ipynb #ec346b6a
 def _shape(
     points: Tensor, y: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float
 ) -> list[Spec]:
