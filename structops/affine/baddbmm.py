@@ -45,7 +45,7 @@ def affine_product_backward(
         alpha * (A.mT @ G) if needs[2] else None,
     )
 
-# %% ../../nbs/affine/10_baddbmm.ipynb #de0fa5c3
+# %% ../../nbs/affine/10_baddbmm.ipynb #643a3f1b
 LARGEST_SIDE = 32, 16  # on the CPU, and on a GPU
 
 
@@ -80,7 +80,7 @@ _operator = register(
     autocast=None,
 )
 
-
+# %% ../../nbs/affine/10_baddbmm.ipynb #aab8671e
 def _expanded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor if tensor.shape == shape else tensor.expand(shape)
 
@@ -95,12 +95,10 @@ def _is_whole(matrices: Tensor, batch: list[int]) -> bool:
 
 def _folded(C: Tensor, A: Tensor, B: Tensor, shape: tuple[int, ...], **scales: Any) -> Tensor:
     """One tall product, for a single B."""
-    A = A.flatten(0, -2)
-    return torch.addmm(C.expand(shape).flatten(0, -2), A, B.reshape(B.shape[-2:]), **scales).view(
-        shape
-    )
+    A, C = A.flatten(0, -2), C.expand(shape).flatten(0, -2)
+    return torch.addmm(C, A, B.reshape(B.shape[-2:]), **scales).view(shape)
 
-
+# %% ../../nbs/affine/10_baddbmm.ipynb #759d3040
 def _product(
     C: Tensor,
     A: Tensor,
@@ -136,24 +134,9 @@ def _product(
     full = C.expand(shape), A.expand(*batch, m, k), B.expand(*batch, k, n)
     return torch.baddbmm(*(x.flatten(0, -3) for x in full), **scales).view(shape)
 
-
-def _result_shape(input: Tensor, batch1: Tensor, batch2: Tensor) -> tuple[int, ...]:
-    m, _, n = _sides(batch1, batch2)
-    batch = batch1.shape[:-2]
-    if batch2.shape[:-2] == batch and input.shape == (*batch, m, n):
-        return tuple(input.shape)
-    *_, rows, columns = 1, 1, *input.shape
-    if (rows != 1 and rows != m) or (columns != 1 and columns != n):
-        raise shape_error("input", f"(..., {m}, {n}), or one that broadcasts to it", input)
-    shapes = {"batch1": batch1.shape, "batch2": batch2.shape, "input": input.shape}
-    return *common_batch(shapes), m, n
-
-
+# %% ../../nbs/affine/10_baddbmm.ipynb #9d363c5f
 def _shortcut(input: Any, batch1: Any, batch2: Any, beta: Any, alpha: Any) -> Tensor | None:
-    """The result of a call that is as torch would have it, or `None` to go the long way.
-
-    The full checks take as long as thousands of products.
-    """
+    """The result of a call that is as torch would have it, or `None` to go the long way."""
     try:
         (count, m, k), (others, depth, n), shape = batch1.shape, batch2.shape, input.shape
         dtypes = input.dtype, batch1.dtype, batch2.dtype
@@ -178,6 +161,18 @@ def _shortcut(input: Any, batch1: Any, batch2: Any, beta: Any, alpha: Any) -> Te
     input = _expanded(input, (count, m, n))
     return cast(Tensor, _operator(input, batch1, batch2, float(beta), float(alpha)))
 
+# %% ../../nbs/affine/10_baddbmm.ipynb #060b5524
+def _result_shape(input: Tensor, batch1: Tensor, batch2: Tensor) -> tuple[int, ...]:
+    m, _, n = _sides(batch1, batch2)
+    batch = batch1.shape[:-2]
+    if batch2.shape[:-2] == batch and input.shape == (*batch, m, n):
+        return tuple(input.shape)
+    *_, rows, columns = 1, 1, *input.shape
+    if (rows != 1 and rows != m) or (columns != 1 and columns != n):
+        raise shape_error("input", f"(..., {m}, {n}), or one that broadcasts to it", input)
+    shapes = {"batch1": batch1.shape, "batch2": batch2.shape, "input": input.shape}
+    return *common_batch(shapes), m, n
+
 
 def _check_writable(input: Tensor, shape: tuple[int, ...]) -> None:
     if input.shape != shape:
@@ -187,7 +182,7 @@ def _check_writable(input: Tensor, shape: tuple[int, ...]) -> None:
             f"input must not be expanded for inplace=True, got strides {input.stride()}"
         )
 
-# %% ../../nbs/affine/10_baddbmm.ipynb #a4ac04ff
+# %% ../../nbs/affine/10_baddbmm.ipynb #32d094ea
 @traceable
 def baddbmm(
     input: Tensor,
@@ -208,11 +203,8 @@ def baddbmm(
     result's shape that is not expanded. Under autocast it computes in `input`'s dtype.
     """
     plain = not torch.compiler.is_compiling() and nothing_intercepts((input, batch1, batch2))
-    if (
-        plain
-        and inplace is False
-        and (result := _shortcut(input, batch1, batch2, beta, alpha)) is not None
-    ):
+    result = _shortcut(input, batch1, batch2, beta, alpha) if plain and inplace is False else None
+    if result is not None:
         return result
     tensors = {"input": input, "batch1": batch1, "batch2": batch2}
     for name, tensor in tensors.items():

@@ -71,7 +71,7 @@ def scores_backward(
             d_W = _added(d_W, V, j[..., k], own * x.unsqueeze(-2))
     return d_x, d_W, _added(None, V, j, g) if needs[2] else None, None
 
-# %% ../../nbs/affine/12_indexed.ipynb #2c95dbd2
+# %% ../../nbs/affine/12_indexed.ipynb #ba0edd30
 def _check_sizes(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) -> None:
     if weight.dim() != 2:
         raise shape_error("weight", "(words, features)", weight)
@@ -114,7 +114,7 @@ _operator = register(
     onnx=_at_once,
 )
 
-
+# %% ../../nbs/affine/12_indexed.ipynb #7316e863
 def _cut_down(
     weight: Tensor, bias: Tensor | None, words: Tensor, sparse: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -140,7 +140,7 @@ def _by_product(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
     s = full_matmul(widened(x).unsqueeze(-2), rows.mT).squeeze(-2)
     return s if b is None else s + b.view(j.shape)
 
-
+# %% ../../nbs/affine/12_indexed.ipynb #05c2aea6
 def _by_kernel(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Any:
     """Moves the dimensions along which `x` is shared into the picks."""
     if x.shape[:-1] == j.shape[:-1]:

@@ -39,7 +39,7 @@ def _reduced(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
         losses = losses.mean() if reduction == "mean" else losses.sum()
     return rounded(losses, dtype)
 
-# %% ../../nbs/affine/13_losses.ipynb #5047fb9a
+# %% ../../nbs/affine/13_losses.ipynb #669d014b
 @traceable
 def nce_loss(
     scores: Tensor, log_noise: Tensor, *, log_norm: float = 0.0, reduction: str = "mean"
@@ -59,7 +59,7 @@ def nce_loss(
     losses = -F.logsigmoid(torch.addcmul(-shift * signs, z, signs)).sum(-1)
     return _reduced(losses, reduction, dtype)
 
-
+# %% ../../nbs/affine/13_losses.ipynb #a551e77a
 @traceable
 def sampled_softmax_loss(scores: Tensor, log_noise: Tensor, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of `scores - log_noise` for column 0, with arguments as in `nce_loss`."""
