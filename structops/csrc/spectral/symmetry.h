@@ -1,6 +1,6 @@
 // Refuses a matrix that is plainly not symmetric, for a team of either device. The test is that of
-// `skewed_entries` in structops.spectral.symmetry. One cheap pass clears nearly every matrix.
-// Derived in nbs/spectral/91_symmetry.ipynb.
+// `skewed_entries` in structops.spectral.arguments. One cheap pass clears nearly every matrix.
+// Derived in nbs/spectral/90_arguments.ipynb.
 #pragma once
 
 #include <cassert>
