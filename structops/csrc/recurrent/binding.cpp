@@ -9,35 +9,49 @@
 namespace structops::recurrent {
 namespace {
 
-// The arguments that have gradients, in the schema's order.
-enum Name { kInput, kH, kWih, kWhh, kC, kHiddenSkip, kBih, kBhh, kNoiseIn, kNoiseHidden, kReals };
-using Reals = std::array<Optional, kReals>;
+struct Arguments : Reals<Optional> {
+  Optional mask, skip_connect;
+  bool reverse, keep;
+};
+
+struct Results {
+  Tensor output, last_c, reserve;
+};
+
+// Calls visit(x.input, y.input), then visit(x.h, y.h), and so on in the schema's order.
+template <class X, class Y, class Visit>
+void for_each_real(Reals<X>& x, const Reals<Y>& y, Visit visit) {
+  visit(x.input, y.input), visit(x.h, y.h), visit(x.w_ih, y.w_ih), visit(x.w_hh, y.w_hh);
+  visit(x.c, y.c), visit(x.hidden_skip, y.hidden_skip), visit(x.b_ih, y.b_ih);
+  visit(x.b_hh, y.b_hh), visit(x.noise_in, y.noise_in), visit(x.noise_hidden, y.noise_hidden);
+}
 
 // One call: checks its arguments, and keeps alive the contiguous tensors that kernels see.
 class Call {
  public:
-  Call(const Reals& reals, const Optional& mask, const Optional& skip_connect, bool reverse)
-      : input_(checked(*reals[kInput])), device_(input_), reals_(reals), reverse_(reverse) {
-    STRUCTOPS_REQUIRE(reals[kWih]->dim() == 3 && reals[kWih]->size(2) >= 1);
-    gates_ = reals[kC] ? kLstmGates : kGruGates;
-    width_ = reals[kWih]->size(2);
-    depth_ = reals[kHiddenSkip] ? 2 * width_ : width_;
+  explicit Call(const Arguments& a) : a_(a), input_(checked(*a.input)), device_(input_) {
+    STRUCTOPS_REQUIRE(a.w_ih->dim() == 3 && a.w_ih->size(2) >= 1);
+    gates_ = a.c ? kLstmGates : kGruGates;
+    width_ = a.w_ih->size(2);
+    depth_ = a.hidden_skip ? 2 * width_ : width_;
     const Shape all = shape_of(input_);
     batch_.assign(all.begin() + 1, all.end() - 1);
     const Shape state = shape({}, {width_}), bias{gates_, width_};
-    const Shape shapes[] = {
-        all,  state, {gates_, all.back(), width_},  {gates_, depth_, width_}, state, state,
-        bias, bias,  shape({gates_}, {all.back()}), shape({gates_}, {depth_})};
-    for (int i = 0; i < kReals; ++i) require(reals[i], shapes[i], i == kWih || i == kWhh);
-    for (const Optional& tensor : {mask, skip_connect}) {
+    require(a.h, state), require(a.c, state), require(a.hidden_skip, state);
+    require(a.w_ih, {gates_, all.back(), width_}, /*may_be_half=*/true);
+    require(a.w_hh, {gates_, depth_, width_}, /*may_be_half=*/true);
+    require(a.b_ih, bias), require(a.b_hh, bias);
+    require(a.noise_in, shape({gates_}, {all.back()}));
+    require(a.noise_hidden, shape({gates_}, {depth_}));
+    for (const Optional& tensor : {a.mask, a.skip_connect}) {
       if (!tensor) continue;
       require_together(*tensor, input_);
       STRUCTOPS_REQUIRE(shape_of(*tensor) == shape({all[0]}, {}));
     }
-    STRUCTOPS_REQUIRE(!mask || mask->scalar_type() == ScalarType::Bool);
-    if (mask) mask_ = dense(*mask);
-    STRUCTOPS_REQUIRE(!skip_connect || reals[kHiddenSkip]);
-    if (skip_connect) skips_ = indices_below(*skip_connect, all[0] + 1);
+    STRUCTOPS_REQUIRE(!a.mask || a.mask->scalar_type() == ScalarType::Bool);
+    if (a.mask) mask_ = dense(*a.mask);
+    STRUCTOPS_REQUIRE(!a.skip_connect || a.hidden_skip);
+    if (a.skip_connect) skips_ = indices_below(*a.skip_connect, all[0] + 1);
   }
 
   // The batch dimensions between others.
@@ -48,7 +62,7 @@ class Call {
   }
 
   Shape output_shape() const { return shape({input_.size(0)}, {width_}); }
-  Shape last_c_shape() const { return shape({}, {reals_[kC] ? width_ : 0}); }
+  Shape last_c_shape() const { return shape({}, {a_.c ? width_ : 0}); }
   Shape reserve_shape(bool keep) const {
     return shape({keep ? input_.size(0) : 0}, {kept_rows(gates_), width_});
   }
@@ -77,32 +91,18 @@ class Call {
   void run(const Tensor& output, const Tensor& reserve, Body body) {
     with_real(input_, [&](auto zero) {
       using T = decltype(zero);
-      const auto real = [&](Name name) { return data<T>(reals_[name]); };
-      const int64_t steps = input_.size(0), inputs = input_.size(input_.dim() - 1);
-      const Layer<T> layer{steps,
-                           input_.numel() / (steps * inputs),
-                           inputs,
-                           width_,
-                           depth_,
-                           gates_,
-                           kept_rows(gates_),
-                           reverse_ ? steps - 1 : 0,
-                           reverse_ ? 0 : steps - 1,
-                           reverse_ ? -1 : 1,
-                           real(kInput),
-                           real(kH),
-                           real(kC),
-                           real(kHiddenSkip),
-                           real(kWih),
-                           real(kWhh),
-                           real(kBih),
-                           real(kBhh),
-                           real(kNoiseIn),
-                           real(kNoiseHidden),
-                           mask_ ? read<uint8_t>(*mask_) : nullptr,
-                           skips_ ? read<int64_t>(*skips_) : nullptr,
-                           data<T>(output),
-                           data<T>(reserve)};
+      Layer<T> layer{};
+      for_each_real(layer, a_, [&](const T*& to, const Optional& from) { to = data<T>(from); });
+      layer.steps = input_.size(0), layer.inputs = input_.size(input_.dim() - 1);
+      layer.batch = input_.numel() / (layer.steps * layer.inputs);
+      layer.width = width_, layer.depth = depth_;
+      layer.gates = gates_, layer.kept = kept_rows(gates_);
+      layer.first = a_.reverse ? layer.steps - 1 : 0;
+      layer.last = a_.reverse ? 0 : layer.steps - 1;
+      layer.ahead = a_.reverse ? -1 : 1;
+      layer.mask = mask_ ? read<uint8_t>(*mask_) : nullptr;
+      layer.skip_connect = skips_ ? read<int64_t>(*skips_) : nullptr;
+      layer.output = data<T>(output), layer.reserve = data<T>(reserve);
       Torch<T> host(*this);
       body(zero, layer, host, device_.executor());
     });
@@ -160,10 +160,9 @@ class Call {
     throw std::logic_error("a structops kernel named memory that is not the call's");
   }
 
+  const Arguments& a_;
   const Tensor& input_;
   Device device_;
-  const Reals& reals_;
-  bool reverse_;
   int gates_;
   int64_t width_, depth_;
   Shape batch_;
@@ -171,11 +170,8 @@ class Call {
   std::vector<Tensor> held_;
 };
 
-using Results = std::tuple<Tensor, Tensor, Tensor>;
-
-Results run_forward(const Reals& reals, const Optional& mask, const Optional& skip_connect,
-                    bool reverse, bool keep) {
-  Call call(reals, mask, skip_connect, reverse);
+Results run_forward(const Arguments& a, bool keep) {
+  Call call(a);
   const Tensor output = call.result(call.output_shape()), last_c = call.result(call.last_c_shape());
   const Tensor reserve = call.result(call.reserve_shape(keep));
   call.run(output, reserve, [&](auto zero, const auto& layer, auto& host, Executor on) {
@@ -184,20 +180,25 @@ Results run_forward(const Reals& reals, const Optional& mask, const Optional& sk
   return {output, last_c, reserve};
 }
 
-#define STRUCTOPS_PARAMETERS                                                                 \
-  Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Optional c, Optional hidden_skip,        \
-      Optional b_ih, Optional b_hh, Optional noise_in, Optional noise_hidden, Optional mask, \
-      Optional skip_connect, bool reverse, bool keep
-#define STRUCTOPS_REALS \
-  Reals { input, h, w_ih, w_hh, c, hidden_skip, b_ih, b_hh, noise_in, noise_hidden }
-
+// A schema goes by position. STRUCTOPS_ARGUMENTS is the one place where its values get their names.
 #define STRUCTOPS_SCHEMA                                                               \
   "Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, Tensor? hidden_skip, " \
   "Tensor? b_ih, Tensor? b_hh, Tensor? noise_in, Tensor? noise_hidden, Tensor? mask, " \
   "Tensor? skip_connect, bool reverse, bool keep"
+#define STRUCTOPS_PARAMETERS                                                                 \
+  Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Optional c, Optional hidden_skip,        \
+      Optional b_ih, Optional b_hh, Optional noise_in, Optional noise_hidden, Optional mask, \
+      Optional skip_connect, bool reverse, bool keep
+#define STRUCTOPS_ARGUMENTS                                                    \
+  {{input, h, w_ih, w_hh, c, hidden_skip, b_ih, b_hh, noise_in, noise_hidden}, \
+   mask,                                                                       \
+   skip_connect,                                                               \
+   reverse,                                                                    \
+   keep}
 
-Results layer(STRUCTOPS_PARAMETERS) {
-  return run_forward(STRUCTOPS_REALS, mask, skip_connect, reverse, keep);
+auto layer(STRUCTOPS_PARAMETERS) {
+  const Results results = run_forward(STRUCTOPS_ARGUMENTS, keep);
+  return std::tuple(results.output, results.last_c, results.reserve);
 }
 STRUCTOPS_BIND(layer, "recurrent_layer", "(" STRUCTOPS_SCHEMA ") -> (Tensor, Tensor, Tensor)");
 
@@ -206,30 +207,29 @@ STRUCTOPS_BIND(layer, "recurrent_layer", "(" STRUCTOPS_SCHEMA ") -> (Tensor, Ten
 // The reserve has no gradient, nor have the mask and the skips.
 auto layer_backward(Gradient d_output, Gradient d_last_c, Gradient, STRUCTOPS_PARAMETERS,
                     Tensor output, Tensor, Tensor reserve, int64_t needs) {
-  const Reals reals = STRUCTOPS_REALS;
-  Call call(reals, mask, skip_connect, reverse);
+  const Arguments a = STRUCTOPS_ARGUMENTS;
+  Call call(a);
   call.require(d_output, call.output_shape());
   call.require(d_last_c, call.last_c_shape());
   call.require(output, call.output_shape());
   call.require(reserve, call.reserve_shape(keep));
-  if (!keep) reserve = std::get<2>(run_forward(reals, mask, skip_connect, reverse, true));
-  std::array<Gradient, kReals + 2> d;
-  for (int i = 0; i < kReals; ++i) {
-    if (needs >> i & 1 && reals[i]) d[i] = call.result(shape_of(*reals[i]));
-  }
+  if (!keep) reserve = run_forward(a, /*keep=*/true).reserve;
+  Reals<Gradient> d;
+  for_each_real(d, a, [&](Gradient& gradient, const Optional& argument) {
+    if (needs & 1 && argument) gradient = call.result(shape_of(*argument));
+    needs >>= 1;
+  });
   call.run(output, reserve, [&](auto zero, const auto& layer, auto& host, Executor on) {
     using T = decltype(zero);
-    const auto to = [&](Name name) { return written<T>(d[name]); };
-    backward<T>(
-        layer,
-        {call.data<T>(d_output), call.data<T>(d_last_c), to(kInput), to(kH), to(kWih), to(kWhh),
-         to(kC), to(kHiddenSkip), to(kBih), to(kBhh), to(kNoiseIn), to(kNoiseHidden)},
-        host, on);
+    Gradients<T> gradients{};
+    for_each_real(gradients, d, [](T*& to, const Gradient& from) { to = written<T>(from); });
+    gradients.output = call.data<T>(d_output), gradients.last_c = call.data<T>(d_last_c);
+    backward<T>(layer, gradients, host, on);
   });
-  for (const Name name : {kWih, kWhh}) {
-    if (d[name]) d[name] = contiguous_as(*d[name], reals[name]->scalar_type());
-  }
-  return std::tuple_cat(d);
+  if (d.w_ih) d.w_ih = contiguous_as(*d.w_ih, w_ih.scalar_type());
+  if (d.w_hh) d.w_hh = contiguous_as(*d.w_hh, w_hh.scalar_type());
+  return std::tuple(d.input, d.h, d.w_ih, d.w_hh, d.c, d.hidden_skip, d.b_ih, d.b_hh, d.noise_in,
+                    d.noise_hidden, Gradient(), Gradient());
 }
 STRUCTOPS_BIND(layer_backward, "recurrent_layer_vjp",
                "(Tensor? d_output, Tensor? d_last_c, Tensor? d_reserve, " STRUCTOPS_SCHEMA

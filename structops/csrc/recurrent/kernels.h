@@ -16,25 +16,30 @@ constexpr int kLstmGates = 4, kGruGates = 3;
 // started from. For a GRU: r, z, n and the recurrent product of n.
 constexpr int kept_rows(int gates) { return gates + 1; }
 
+// The arguments that have gradients, in the schema's order: as tensors, or as pointers.
+template <class Array>
+struct Reals {
+  Array input;                   // (T, B, I)
+  Array h;                       // (B, H)
+  Array w_ih, w_hh;              // (G, I, H) and (G, K, H)
+  Array c, hidden_skip;          // (B, H)
+  Array b_ih, b_hh;              // (G, H)
+  Array noise_in, noise_hidden;  // (G, B, I) and (G, B, K)
+};
+
 template <class T>
-struct Layer {
+struct Layer : Reals<const T*> {
   int64_t steps, batch, inputs, width, depth;  // T, B, I, H, and K: H, or 2H with skips
   int gates, kept;                             // G, and kept_rows(G)
   int64_t first, last, ahead;                  // times of the first and last step, and +1 or -1
-  const T* input;                              // (T, B, I)
-  const T *h, *c, *hidden_skip;                // (B, H)
-  const T *w_ih, *w_hh;                        // (G, I, H) and (G, K, H)
-  const T *b_ih, *b_hh;                        // (G, H)
-  const T *noise_in, *noise_hidden;            // (G, B, I) and (G, B, K)
   const uint8_t* mask;                         // (T, B)
   const int64_t* skip_connect;                 // (T, B)
   T *output, *reserve;                         // (T, B, H) and (T, B, kept, H)
 };
 
 template <class T>
-struct Gradients {
+struct Gradients : Reals<T*> {
   const T *output, *last_c;  // what comes in
-  T *input, *h, *w_ih, *w_hh, *c, *hidden_skip, *b_ih, *b_hh, *noise_in, *noise_hidden;
 };
 
 // c = a @ b, for each of `count` gates.

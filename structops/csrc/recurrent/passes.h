@@ -151,12 +151,14 @@ class Passes {
     const auto state = [&](T* wanted) { return wanted ? wanted : host_.allocate(B * H); };
     const int64_t rows = layer_.steps * B;
     set(d.noise_in, G * B, I);
-    return {set(state(d.h), B, H),
-            set(layer_.c ? state(d.c) : nullptr, B, H, d.last_c),
-            set(layer_.skip_connect ? host_.allocate(rows * H) : nullptr, rows, H, d.output),
-            set(d.hidden_skip, B, H),
-            set(d.noise_hidden, G * B, K),
-            of_factor};
+    Carried<T> carried{};
+    carried.h = set(state(d.h), B, H);
+    if (layer_.c) carried.c = set(state(d.c), B, H, d.last_c);
+    if (layer_.skip_connect) carried.pending = set(host_.allocate(rows * H), rows, H, d.output);
+    carried.hidden_skip = set(d.hidden_skip, B, H);
+    carried.noise_hidden = set(d.noise_hidden, G * B, K);
+    carried.factor = of_factor;
+    return carried;
   }
 
   void add_to_weights(const Gradients<T>& d, Chunk chunk, bool first, const T* of_input,
