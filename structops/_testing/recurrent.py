@@ -15,8 +15,16 @@ from torch import Tensor
 
 import structops
 from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
-from structops.recurrent.layer import recurrent_layer
+from structops.recurrent.arguments import in_working_precision
+from structops.recurrent.layer import as_output, run_layer
 from structops.recurrent.through_time import Layer
+
+
+def recurrent_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:
+    """The outputs, and an LSTM's last c, in any real dtype and under autocast."""
+    reals, dtype = in_working_precision(a.reals())
+    output, c = run_layer(a._replace(**reals), reverse)
+    return tuple(as_output(y, dtype) for y in ([output] if a.c is None else [output, c]))
 
 
 def _gate(v: Tensor, noise: Tensor | None, w: Tensor, b: Tensor | None, k: int) -> Tensor:
@@ -83,19 +91,20 @@ def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -
 
     small, large = min(source.scale, 1), max(source.scale, 1)
     index = torch.randint(T + 1, (T, *batch), generator=generator)
+    indices = [torch.int32, torch.int64]
     return Layer(
-        source.data(T, *batch, inputs),
-        randn(*batch, H, scale=small),
-        randn(G, inputs, H, scale=inputs**-0.5 / large),
-        randn(G, K, H, scale=K**-0.5),
-        randn(*batch, H, scale=small) if lstm else None,
-        randn(*batch, H, scale=small) if skips else None,
-        maybe(randn(G, H, scale=small)),
-        maybe(randn(G, H, scale=small)),
-        maybe(randn(G, *batch, inputs, scale=0.7)),
-        maybe(randn(G, *batch, K, scale=0.7)),
-        maybe(torch.rand(T, *batch, generator=generator) < 0.8),
-        index.to(source.device, source.pick([torch.int32, torch.int64])) if skips else None,
+        input=source.data(T, *batch, inputs),
+        h=randn(*batch, H, scale=small),
+        w_ih=randn(G, inputs, H, scale=inputs**-0.5 / large),
+        w_hh=randn(G, K, H, scale=K**-0.5),
+        c=randn(*batch, H, scale=small) if lstm else None,
+        hidden_skip=randn(*batch, H, scale=small) if skips else None,
+        b_ih=maybe(randn(G, H, scale=small)),
+        b_hh=maybe(randn(G, H, scale=small)),
+        noise_in=maybe(randn(G, *batch, inputs, scale=0.7)),
+        noise_hidden=maybe(randn(G, *batch, K, scale=0.7)),
+        mask=maybe(torch.rand(T, *batch, generator=generator) < 0.8),
+        skip_connect=index.to(source.device, source.pick(indices)) if skips else None,
     )
 
 
@@ -117,8 +126,7 @@ def _flat(function: Callable[..., Any], names: list[str], required: int) -> Call
 
 
 def _too_narrow(a: Layer) -> list[tuple[Layer, type[Exception], str]]:
-    names = [k for k, x in zip(a._fields[:10], a, strict=False) if x is not None and k != "w_ih"]
-    wrong = [(k, getattr(a, k)[..., 1:]) for k in names] + [("w_ih", a.w_ih[1:])]
+    wrong = [(k, x[..., 1:]) for k, x in a.reals().items() if k != "w_ih"] + [("w_ih", a.w_ih[1:])]
     wrong += [("w_hh", a.w_hh[:, 1:]), ("w_ih", a.w_ih[0]), ("w_ih", a.w_ih[..., :0])]
     return [(a._replace(**{k: x}), ValueError, k) for k, x in wrong]
 
@@ -141,7 +149,8 @@ def _bad_layers(lstm: bool, skips: bool, source: Source) -> list[BadCall]:
     return [BadCall((*layer, False), error, name) for layer, error, name in calls]
 
 
-_BATCH_DIMS = Layer(1, 0, None, None, 0, 0, None, None, 1, 1, 1, 1)  # type: ignore[arg-type]
+_BATCH_DIMS = dict.fromkeys(["h", "hidden", "c", "hidden_skip"], 0)
+_BATCH_DIMS |= dict.fromkeys(["noise_in", "noise_hidden", "mask", "skip_connect"], 1)
 _row = partial(
     Row,
     family="recurrent",
@@ -152,17 +161,27 @@ _row = partial(
 
 
 def _dims(names: list[str], shift: int, *args: Any) -> tuple[int | None, ...]:
-    dims: Any = _BATCH_DIMS._asdict() | {"input": 1 - shift, "hidden": 0}
+    dims = _BATCH_DIMS | {"input": 1 - shift}
     return tuple(None if x is None else dims.get(k) for k, x in zip(names, args, strict=True))
+
+
+def _on_layer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function(a, reverse)`, for the suite's flat list of arguments."""
+
+    def flat(*args: Any) -> Any:
+        *tensors, reverse = args
+        return function(Layer(*tensors), reverse)
+
+    return flat
 
 
 def _layer_row(name: str, lstm: bool, skips: bool, **more: Any) -> Row:
     names = [*Layer._fields, "reverse"]
     return _row(
         name,
-        function=_flat(lambda *args: recurrent_layer(Layer(*args[:12]), args[12]), names, 4),
+        function=_flat(_on_layer(recurrent_layer), names, 4),
         sample=lambda s: (*draw(s, lstm, skips, *_sizes(s)), s.pick([lstm, not lstm])),
-        oracle=lambda *args: dense_layer(Layer(*args[:12]), args[12]),
+        oracle=_on_layer(dense_layer),
         bad_calls=partial(_bad_layers, lstm, skips),
         batch_dims=partial(_dims, names, 0),
         output_batch_dims=(1, 0)[: 1 + lstm],
@@ -179,8 +198,11 @@ def _cell_row(cell: Callable[..., Any], lstm: bool, skips: bool) -> Row:
     def arguments(a: Layer) -> Arguments:
         return a.input[0], *(getattr(a, k) for k in fields[1:])
 
-    def function(*args: Any) -> Any:
-        return cell(args[0], args[1:3], *args[3:]) if lstm else cell(*args)
+    def function(x: Tensor, h: Tensor, *args: Any) -> Any:
+        if not lstm:
+            return cell(x, h, *args)
+        c, *others = args
+        return cell(x, (h, c), *others)
 
     def oracle(x: Tensor, *args: Any) -> Any:
         output, *c = dense_layer(Layer(x[None], **dict(zip(fields[1:], args, strict=True))))
@@ -188,7 +210,8 @@ def _cell_row(cell: Callable[..., Any], lstm: bool, skips: bool) -> Row:
 
     def peer(x: Tensor, *args: Any) -> Any:
         a: Any = Layer(x, **dict(zip(fields[1:], args, strict=True)))
-        v, others = torch.cat([a.h, a.hidden_skip], -1) if skips else a.h, args[-6:]
+        v = torch.cat([a.h, a.hidden_skip], -1) if skips else a.h
+        others = a.w_ih, a.w_hh, a.b_ih, a.b_hh, a.noise_in, a.noise_hidden
         return tuple(plain_cell(x, v, [a.h, a.c][: 1 + lstm], *others))
 
     def bad_calls(source: Source) -> list[BadCall]:

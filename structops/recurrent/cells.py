@@ -17,7 +17,7 @@ from .through_time import Layer
 from ..runtime.arguments import common_batch, shape_error
 from ..runtime.traceable import traceable
 
-# %% ../../nbs/recurrent/13_cells.ipynb #6c3ea28b
+# %% ../../nbs/recurrent/13_cells.ipynb #ce4aba7a
 _OPTIONAL = "b_ih", "b_hh", "noise_in", "noise_hidden"
 
 
@@ -46,15 +46,15 @@ def _aligned(tensors: dict[str, Tensor], widths: dict[str, int], G: int) -> dict
         for name, shape in shapes.items()
     }
 
-
-def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> Any:
+# %% ../../nbs/recurrent/13_cells.ipynb #556751b3
+def _cell(G: int, input: Any, hidden: Any, **others: Any) -> Any:
+    """One step with G gates. The `others` have the names of a `Layer`'s fields."""
     state = named_state("hidden", hidden, pair=G == 4)
-    given = {name: x for name, x in zip(_OPTIONAL, rest[2:], strict=True) if x is not None}
-    weights = {"w_ih": rest[0], "w_hh": rest[1]}
-    tensors, dtype = in_working_precision({"input": input, **state, **skip, **weights, **given})
+    given = {name: x for name, x in others.items() if x is not None or name not in _OPTIONAL}
+    tensors, dtype = in_working_precision({"input": input, **state, **given})
     inputs, H = gate_sizes(tensors["w_ih"], G)
-    widths = {"input": inputs, **dict.fromkeys([*state, *skip], H)}
-    widths |= {"noise_in": inputs, "noise_hidden": 2 * H if skip else H}
+    widths = {"input": inputs, **dict.fromkeys(state, H), "hidden_skip": H}
+    widths |= {"noise_in": inputs, "noise_hidden": 2 * H if "hidden_skip" in given else H}
     aligned = _aligned(tensors, widths, G)
     shared = aligned or any(has_repeats(tensors[k]) for k in ("input", "noise_in") if k in tensors)
     tensors |= aligned
@@ -65,7 +65,7 @@ def _cell(G: int, input: Any, hidden: Any, skip: dict[str, Any], *rest: Any) -> 
     new_h = new_h.clone() if new_h.dtype is dtype else new_h.to(dtype)  # a tensor of its own
     return (new_h, as_output(new_c, dtype)) if c else new_h
 
-# %% ../../nbs/recurrent/13_cells.ipynb #cf851f79
+# %% ../../nbs/recurrent/13_cells.ipynb #52152ec9
 @traceable
 def var_lstm_cell(
     input: Tensor,
@@ -88,8 +88,8 @@ def var_lstm_cell(
 
     B may be any batch dimensions, and they broadcast. Every tensor gets a gradient.
     """
-    rest = w_ih, w_hh, b_ih, b_hh, noise_in, noise_hidden
-    h, c = _cell(4, input, hidden, {}, *rest)
+    weights = {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}
+    h, c = _cell(4, input, hidden, **weights, noise_in=noise_in, noise_hidden=noise_hidden)
     return h, c
 
 
@@ -108,10 +108,11 @@ def var_gru_cell(
 
     The G = 3 gates are r, z and n, as in `nn.GRUCell`. The final mix takes `hidden` without noise.
     """
-    h: Tensor = _cell(3, input, hidden, {}, w_ih, w_hh, b_ih, b_hh, noise_in, noise_hidden)
+    weights = {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}
+    h: Tensor = _cell(3, input, hidden, **weights, noise_in=noise_in, noise_hidden=noise_hidden)
     return h
 
-
+# %% ../../nbs/recurrent/13_cells.ipynb #409698b1
 @traceable
 def skip_lstm_cell(
     input: Tensor,
@@ -128,8 +129,9 @@ def skip_lstm_cell(
 
     So `w_hh` is (G, 2H, H), and `noise_hidden` is (G, B, 2H).
     """
-    rest = w_ih, w_hh, b_ih, b_hh, noise_in, noise_hidden
-    h, c = _cell(4, input, hidden, {"hidden_skip": hidden_skip}, *rest)
+    weights = {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}
+    noise = {"noise_in": noise_in, "noise_hidden": noise_hidden}
+    h, c = _cell(4, input, hidden, hidden_skip=hidden_skip, **weights, **noise)
     return h, c
 
 
@@ -146,6 +148,7 @@ def skip_gru_cell(
     noise_hidden: Tensor | None = None,
 ) -> Tensor:
     """`var_gru_cell`, with `hidden_skip` as in `skip_lstm_cell`."""
-    rest = w_ih, w_hh, b_ih, b_hh, noise_in, noise_hidden
-    h: Tensor = _cell(3, input, hidden, {"hidden_skip": hidden_skip}, *rest)
+    weights = {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}
+    noise = {"noise_in": noise_in, "noise_hidden": noise_hidden}
+    h: Tensor = _cell(3, input, hidden, hidden_skip=hidden_skip, **weights, **noise)
     return h

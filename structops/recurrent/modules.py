@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VarLSTM', 'VarGRU', 'VarSkipLSTM', 'VarSkipGRU']
 
-# %% ../../nbs/recurrent/20_modules.ipynb #29d43059
+# %% ../../nbs/recurrent/20_modules.ipynb #5ef29b55
 import re
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .sequences import Sequences
+from .arguments import time_first
 from .stack import PARAMETERS, Stack
 from ..runtime.arguments import check_type
 from ..runtime.pruning import refresh_weights
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/recurrent/20_modules.ipynb #8c6bac7a
+# %% ../../nbs/recurrent/20_modules.ipynb #32d13a8b
 State = Tensor | tuple[Tensor, Tensor]
 Batch = Tensor | PackedSequence
 _Self = TypeVar("_Self", bound="_Variational")
@@ -38,8 +38,7 @@ def _twins(ours: Stack, theirs: nn.RNNBase) -> Iterator[tuple[Tensor, Tensor]]:
     for index in range(ours.num_layers * sides):
         suffix = f"_l{index // sides}" + "_reverse" * (index % sides)
         for key, tensor in getattr(ours, f"cell{index}")().items():
-            name = PARAMETERS[key]
-            yield tensor, getattr(theirs, name + suffix)
+            yield tensor, getattr(theirs, PARAMETERS[key] + suffix)
 
 
 def _refresh(module: nn.RNNBase) -> None:
@@ -47,13 +46,12 @@ def _refresh(module: nn.RNNBase) -> None:
     before = dict(vars(module))
     refresh_weights(module)
     for name, value in before.items():
-        if re.fullmatch(r"(weight|bias)_.h_l\d+(_reverse)?", name) and value is getattr(
-            module, name
-        ):
+        is_weight = re.fullmatch(r"(weight|bias)_.h_l\d+(_reverse)?", name)
+        if is_weight and value is getattr(module, name):
             expected = "weights that are parameters, or pruned or normalised by torch.nn.utils"
             raise ValueError(f"module must have {expected}, got a plain tensor as {name}")
 
-
+# %% ../../nbs/recurrent/20_modules.ipynb #10252f9c
 @leaf("step")
 class _Variational(Stack):
     skips = False
@@ -69,8 +67,8 @@ class _Variational(Stack):
         state and outputs it, whatever `input` holds there. A value but 0 or 1 is an error; on a
         GPU or under a transform it makes that sample NaN.
         """
-        given = Sequences(input, mask, self.input_size, self.batch_first)
-        output, state = self._run(given.input, hx, None, given.mask)
+        given = time_first(input, mask, self.input_size, self.batch_first)
+        output, state = self._run(given.input, hx, mask=given.mask)
         return given.like_input(output), state
 
     def step(
@@ -80,7 +78,7 @@ class _Variational(Stack):
 
         In training, its dropout is that of the last `reset_noise`.
         """
-        return self._step(input, hx, None, mask)
+        return self._step(input, hx, mask=mask)
 
     @classmethod
     @torch.inference_mode(False)  # so that computed weights show whether they are trained
@@ -112,42 +110,7 @@ class _Variational(Stack):
             theirs.requires_grad_(mine.requires_grad).detach().copy_(value)
         return module.train(self.training)
 
-
-@leaf("step")
-class _Skipping(Stack):
-    skips = True
-
-    def forward(
-        self,
-        input: Batch,
-        skip_connect: Batch,
-        hx: State | None = None,
-        *,
-        mask: Tensor | None = None,
-    ) -> tuple[Any, Any]:
-        """As `VarLSTM.forward`. `skip_connect` has integers from 0 to T, in the shape of a mask.
-
-        Each names an earlier output of the same layer and direction. Going forward, 0 is the
-        initial state and k the output at k − 1. In reverse, k is the output at k and T the initial
-        state. An output that is not computed yet reads as the initial state. For a
-        `PackedSequence`, `skip_connect` may be padded, or packed with T the greatest length.
-        """
-        given = Sequences(input, mask, self.input_size, self.batch_first)
-        output, state = self._run(given.input, hx, None, given.mask, given.skips(skip_connect))
-        return given.like_input(output), state
-
-    def step(
-        self,
-        input: Tensor,
-        hx: State | None = None,
-        hidden_skip: Tensor | None = None,
-        *,
-        mask: Tensor | None = None,
-    ) -> tuple[Tensor, Any]:
-        """As `VarLSTM.step`. `hidden_skip` is an earlier h, (num_layers, B, H), or else zeros."""
-        return self._step(input, hx, hidden_skip, mask)
-
-# %% ../../nbs/recurrent/20_modules.ipynb #a565fd79
+# %% ../../nbs/recurrent/20_modules.ipynb #f2d847b4
 class VarLSTM(_Variational):
     """`nn.LSTM` with variational dropout. Its state is (h, c).
 
@@ -167,7 +130,43 @@ class VarGRU(_Variational):
 
     gates, _twin = 3, nn.GRU
 
+# %% ../../nbs/recurrent/20_modules.ipynb #785a7937
+@leaf("step")
+class _Skipping(Stack):
+    skips = True
 
+    def forward(
+        self,
+        input: Batch,
+        skip_connect: Batch,
+        hx: State | None = None,
+        *,
+        mask: Tensor | None = None,
+    ) -> tuple[Any, Any]:
+        """As `VarLSTM.forward`. `skip_connect` has integers from 0 to T, in the shape of a mask.
+
+        Each names an earlier output of the same layer and direction. Going forward, 0 is the
+        initial state and k the output at k − 1. In reverse, k is the output at k and T the initial
+        state. An output that is not computed yet reads as the initial state. For a
+        `PackedSequence`, `skip_connect` may be padded, or packed with T the greatest length.
+        """
+        given = time_first(input, mask, self.input_size, self.batch_first)
+        skips = given.skips(skip_connect)
+        output, state = self._run(given.input, hx, mask=given.mask, skip_connect=skips)
+        return given.like_input(output), state
+
+    def step(
+        self,
+        input: Tensor,
+        hx: State | None = None,
+        hidden_skip: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        """As `VarLSTM.step`. `hidden_skip` is an earlier h, (num_layers, B, H), or else zeros."""
+        return self._step(input, hx, mask=mask, hidden_skip=hidden_skip)
+
+# %% ../../nbs/recurrent/20_modules.ipynb #0241edbd
 class VarSkipLSTM(_Skipping):
     """`VarLSTM`, with gates that also see an earlier output, as in `skip_lstm_cell`."""
 

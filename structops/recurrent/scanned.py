@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scanned']
 
-# %% ../../nbs/recurrent/93_scanned.ipynb #493728a1
+# %% ../../nbs/recurrent/93_scanned.ipynb #e2647481
 import torch
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from .gates import gru_gates, lstm_gates, project
 from .through_time import Layer, choose, over_time, skipped_rows
 from ..runtime.internals import scan
 
-
+# %% ../../nbs/recurrent/93_scanned.ipynb #5c052d8d
 def _given(**tensors: Tensor | None) -> dict[str, Tensor]:
     return {name: x for name, x in tensors.items() if x is not None}
 

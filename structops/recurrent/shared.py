@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_repeats', 'run_shared']
 
-# %% ../../nbs/recurrent/92_shared.ipynb #5b497bd1
+# %% ../../nbs/recurrent/92_shared.ipynb #d6924bff
 import math
 
 import torch
@@ -30,7 +30,7 @@ def has_repeats(x: Tensor) -> bool:
 def _distinct(x: Tensor) -> int:
     return math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
 
-
+# %% ../../nbs/recurrent/92_shared.ipynb #e3965e6a
 def _whole(a: Layer) -> Layer:
     """`a`, with every tensor expanded to the batch."""
     rank = a.h.dim() - 1
@@ -43,7 +43,7 @@ def _whole(a: Layer) -> Layer:
         }
     )
 
-
+# %% ../../nbs/recurrent/92_shared.ipynb #9222b1c4
 def _in_spans(a: Layer, reverse: bool, room: int, count: int) -> tuple[Tensor, Tensor]:
     """A layer without skips, as `count` spans of time that hand on their state."""
     inputs, outputs = a.input.chunk(count), []
@@ -77,7 +77,7 @@ def _in_pieces(a: Layer, reverse: bool, room: int) -> tuple[Tensor, Tensor]:
     outputs, last_c = zip(*results, strict=True)
     return torch.cat(outputs, 1 + dim), torch.cat(last_c, dim)
 
-
+# %% ../../nbs/recurrent/92_shared.ipynb #2d0472e1
 def run_shared(a: Layer, reverse: bool = False) -> tuple[Tensor, Tensor]:
     """`run_layer`, for tensors whose batch dimensions may be expanded, or have size 1."""
     whole = _whole(a)
