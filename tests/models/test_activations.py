@@ -333,3 +333,17 @@ def test_the_loss_of_distilgpt2_stays():
         before = model(tokens, labels=tokens).loss
         assert len(replace_activations(model, tokens[:1, :4])) == 6
         assert abs(model(tokens, labels=tokens).loss - before) < 0.01
+
+
+def test_only_a_load_that_changes_a_layout_tells_the_parents(monkeypatch):
+    def converted(dim):
+        model = nn.Sequential(nn.Linear(4, 5), nn.GELU())
+        replace_activations(model, torch.randn(2, 3, 4), dim=dim)
+        return model
+
+    model, states, told = converted(-1), [converted(dim).state_dict() for dim in (-1, 1)], []
+    monkeypatch.setattr("structops.models.parents.tell_parents", told.append)
+    model.load_state_dict(states[0])
+    assert told == []
+    model.load_state_dict(states[1])
+    assert told == [model]
