@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['HALF_DTYPES', 'check_type', 'check_integer', 'as_float', 'check_number', 'check_finite', 'check_choice',
            'check_dtype', 'check_dense', 'check_alike', 'check_matrix', 'is_one', 'common_batch', 'shape_error',
-           'check_features', 'check_shape']
+           'check_features', 'check_shape', 'items_in']
 
-# %% ../../nbs/internals/05_arguments.ipynb #eb831247
+# %% ../../nbs/internals/05_arguments.ipynb #719e44b9
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Rational, Real
 from typing import Any
 
@@ -169,3 +169,12 @@ def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
     """Requires exactly this shape, of a tensor that is given."""
     if tensor is not None and tensor.shape != tuple(shape):
         raise shape_error(name, str(tuple(shape)), tensor)
+
+
+def items_in(nested: Any) -> Iterator[Any]:
+    """All that is in nested lists, tuples and dicts."""
+    if isinstance(nested, (tuple, list, dict)):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from items_in(item)
+    else:
+        yield nested

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BACKENDS', 'current_backend', 'backend']
 
-# %% ../../nbs/internals/01_backends.ipynb #1bbb6cf3
+# %% ../../nbs/internals/01_backends.ipynb #82a3dce4
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -46,6 +46,6 @@ def backend(name: str) -> AbstractContextManager[None]:
 
     Like `torch.no_grad`, it affects only the current thread. Outside it, the environment variable
     `STRUCTOPS_BACKEND` decides, as it stood at the first call; if that is unset, `"auto"` is used.
-    Put it around a compiled function, not inside one, where it breaks the graph.
+    Put it around a compiled function and its backward, not inside one, where it breaks the graph.
     """
     return _using(_known(name, "name"))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Store', 'Matrix', 'ComputedWeight', 'read_weight', 'computed_weight']
 
-# %% ../../nbs/internals/30_computed.ipynb #f3cd5756
+# %% ../../nbs/internals/30_computed.ipynb #9b16b1a9
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,21 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 
+from .arguments import items_in
 from structops.runtime.internals import (
     in_forward_mode,
     in_jit_trace,
     in_tracer,
     in_transform,
     lazy_conjugation,
-    map_tensors_of,
     written_arguments,
 )
 from .onnx import folded
 from .rules import without_autocast
 from .symbolic import find_tracer
 
-# %% ../../nbs/internals/30_computed.ipynb #ded6a366
+# %% ../../nbs/internals/30_computed.ipynb #e02ce4bf
 Store = Callable[[Tensor], None]
 
 
@@ -81,23 +82,23 @@ class ComputedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, wholes, written = kwargs or {}, dict[int, Tensor](), list[Tensor]()
+        kwargs, wholes = kwargs or {}, dict[int, Tensor]()
 
-        def values(x: Tensor) -> Tensor:
+        def values(x: Any) -> Any:
             if not isinstance(x, ComputedWeight):
                 return x
             if id(x.matrix) not in wholes:
                 wholes[id(x.matrix)] = x.matrix.compute()
             return x._within(wholes[id(x.matrix)])
 
-        map_tensors_of(written.append, written_arguments(op, args, kwargs))
+        written = items_in(written_arguments(op, args, kwargs))
         changed = {id(x.matrix): x.matrix for x in written if isinstance(x, ComputedWeight)}
         if changed and torch.Tag.inplace_view in op.tags:
             raise RuntimeError(f"weight is computed, and cannot be reshaped in place, got {op}")
         with lazy_conjugation():
             if op.is_view:
                 return args[0]._view(op, args[1:], kwargs)
-            result = op(*map_tensors_of(values, args), **map_tensors_of(values, kwargs))
+            result = op(*map_aggregate(args, values), **map_aggregate(kwargs, values))
         for key, matrix in changed.items():
             matrix.store(wholes[key])
         return result  # torch itself hands back an argument that was written to

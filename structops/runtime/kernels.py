@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Kernels']
 
-# %% ../../nbs/internals/07_kernels.ipynb #15ece16e
-from collections import OrderedDict
+# %% ../../nbs/internals/07_kernels.ipynb #57e181f9
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,25 +48,12 @@ def _raise_if_out_of_memory(error: RuntimeError, like: Tensor) -> None:
         raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
 
 
-_choices: OrderedDict[int, str] = OrderedDict()  # by a token's address, the latest last
-_MOST_CHOICES = 1 << 16
-
-
-def _token(like: Tensor) -> Tensor:
-    token = like.new_empty(1, dtype=torch.uint8)
-    _choices.pop(token.data_ptr(), None)
-    _choices[token.data_ptr()] = current_backend()
-    if len(_choices) > _MOST_CHOICES:
-        _choices.popitem(last=False)
-    return token
-
-
 class Kernels:
     """The entry points of one operator, with `outputs` results, and their fake twins."""
 
     def __init__(self, name: str, family: str, rules: Rules, arity: int, outputs: int) -> None:
         self.name, self.vjp_name, self.family, self.rules = name, f"{name}_vjp", family, rules
-        self._arity, self._outputs = arity, outputs
+        self.arity, self.outputs = arity, outputs
 
     def _wanted(self, args: Sequence[Any], choice: str) -> bool:
         return choice != "torch" and (self.rules.has_kernel is None or self.rules.has_kernel(*args))
@@ -100,13 +86,11 @@ class Kernels:
                 raise
         return None
 
-    def _run(
-        self, name: str, values: Sequence[Any], args: Sequence[Any], choice: str, *pure: Any
-    ) -> Any:
+    def _run(self, name: str, values: Sequence[Any], args: Sequence[Any], *pure: Any) -> Any:
         """The kernel on `values`, or else the call `pure`. Both refuse a bad value alike."""
         like = args[self.rules.tensors[0]]
         check = self.rules.check if self.rules.check and like.is_cpu else lambda *_: None
-        if kernel := self.native(name, args, choice):
+        if kernel := self.native(name, args, current_backend()):
             try:
                 return kernel(*values)
             except RuntimeError as error:
@@ -119,27 +103,17 @@ class Kernels:
 
     def forward(self, *args: Any) -> Any:
         self.rules.shape(*args)
-        return self._run(self.name, args, args, current_backend(), self.rules.forward, args)
+        return self._run(self.name, args, args, self.rules.forward, args)
 
     def fake_forward(self, *args: Any) -> Any:
         like, specs = args[self.rules.tensors[0]], self.rules.shape(*args)
         return from_tuple([like.new_empty(shape, dtype=dtype) for shape, dtype in specs])
 
-    def recorded(self, *args: Any) -> Any:
-        return *as_tuple(self.forward(*args)), _token(args[self.rules.tensors[0]])
-
-    def fake_recorded(self, *args: Any) -> Any:
-        token = args[self.rules.tensors[0]].new_empty(1, dtype=torch.uint8)
-        return *as_tuple(self.fake_forward(*args)), token
-
     def vjp(self, *values: Any) -> Any:
-        noted = None if values[-1] is None else _choices.get(values[-1].data_ptr())
         grads, args, outputs, needs = self._split(values)
         bits = sum(need << i for i, need in enumerate(needs))
         pure = self.rules.gradients, grads, args, outputs, needs
-        return self._run(
-            self.vjp_name, (*values[:-2], bits), args, noted or current_backend(), *pure
-        )
+        return self._run(self.vjp_name, (*values[:-1], bits), args, *pure)
 
     def fake_vjp(self, *values: Any) -> Any:
         _, args, _, needs = self._split(values)
@@ -148,8 +122,8 @@ class Kernels:
 
     def _split(self, values: Sequence[Any]) -> tuple[Sequence[Any], ...]:
         """The arguments of `vjp`, checked, as `Rules.gradients` takes them."""
-        start, end = self._outputs, self._outputs + self._arity
-        grads, args, outputs = values[:start], values[start:end], values[end:-2]
+        start, end = self.outputs, self.outputs + self.arity
+        grads, args, outputs = values[:start], values[start:end], values[end:-1]
         specs = self.rules.shape(*args)
         if all(grad is None for grad in grads):
             raise ValueError("grad must be given for some output, got None for all")
@@ -158,7 +132,7 @@ class Kernels:
                 got = f"{tuple(tensor.shape)}, {tensor.dtype}"
                 raise ValueError(f"grad and output must be {tuple(shape)}, {dtype}, got {got}")
         needs = [
-            bool(values[-2] >> bit & 1)
+            bool(values[-1] >> bit & 1)
             and i not in self.rules.non_differentiable
             and _is_number(args[i])
             for bit, i in enumerate(self.rules.tensors)

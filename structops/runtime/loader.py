@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Kernel', 'loaded_kernels', 'target_for', 'prebuild', 'locate', 'load', 'callable_from', 'find_kernel']
 
-# %% ../../nbs/internals/04_loader.ipynb #26506f64
+# %% ../../nbs/internals/04_loader.ipynb #135139f0
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from structops.runtime.cache import (
     variants_in,
 )
 from .cuda import CudaTarget
-from .internals import bare_kernel
+from .internals import argument_names
 from structops.runtime.toolchain import (
     BuildError,
     Compiler,
@@ -149,17 +150,24 @@ def load(family: str, device: str = "cpu", required: bool = True) -> bool:
             warnings.warn(f"{message}\n{advice}", RuntimeWarning, stacklevel=2)
     return False
 
-# %% ../../nbs/internals/04_loader.ipynb #81826bd0
+# %% ../../nbs/internals/04_loader.ipynb #5b6ed409
 Kernel = Callable[..., Any]
 loaded_kernels: dict[tuple[str, str], Kernel] = {}  # by name and device
 
 
+@cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
 def callable_from(op: Any) -> Kernel:
     """A binding's operator, as a function of the arguments that its callers know."""
-    bare, last = bare_kernel(op)
-    if last != "deterministic":
-        return bare
-    return lambda *args: bare(*args, torch.are_deterministic_algorithms_enabled())
+    if not op.has_kernel_for_dispatch_key(torch.DispatchKey.Autograd):  # torch's fallback is slow
+        _library(op.namespace).impl(op, torch.library.fallthrough_kernel, "Autograd")
+    call: Kernel = op.overloadpacket.op
+    if argument_names(op)[-1] != "deterministic":
+        return call
+    return lambda *args: call(*args, torch.are_deterministic_algorithms_enabled())
 
 
 def find_kernel(family: str, name: str, device: str, required: bool = True) -> Kernel | None:

@@ -6,14 +6,14 @@
 __all__ = ['FULL_DTYPES', 'REAL_DTYPES', 'check_dtypes', 'widened', 'precise', 'rounded', 'after_autocast', 'product_dtype',
            'as_factors', 'check_factors']
 
-# %% ../../nbs/internals/12_precision.ipynb #37f96b6d
+# %% ../../nbs/internals/12_precision.ipynb #6bc1617c
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .arguments import HALF_DTYPES, check_alike, check_type
-from .rules import autocast_device
+from .internals import autocast_device
 
 FULL_DTYPES = (torch.float32, torch.float64)
 REAL_DTYPES = (*FULL_DTYPES, *HALF_DTYPES)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['full_matmul']
 
-# %% ../../nbs/internals/15_products.ipynb #55ea2fe7
+# %% ../../nbs/internals/15_products.ipynb #dd7c2f62
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -71,12 +71,10 @@ def _backward(grad: Tensor, a: Tensor, b: Tensor, *, needs: Sequence[bool]) -> G
 
 _operator = register(
     "full_matmul(Tensor a, Tensor b) -> Tensor",
-    family="runtime",
     shape=_shape,
     derivation=_product,
     backward=_backward,
     jvp=lambda da, db, a, b: _matmul(da, b) + _matmul(a, db),
-    has_kernel=lambda a, b: False,
     autocast=None,
     onnx=torch.matmul,
 )

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/internals/08_register.ipynb #9571490c
+# %% ../../nbs/internals/08_register.ipynb #42560ff7
+import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from operator import contains
 from typing import Any, Literal
@@ -20,7 +22,7 @@ from torch.autograd import forward_ad
 from .arguments import as_float, check_integer, check_type
 from .backends import backend, current_backend
 from structops.runtime.internals import (
-    AUTOCAST_KEYS,
+    autocast_device,
     below_autograd,
     in_forward_mode,
     in_onnx_export,
@@ -28,63 +30,53 @@ from structops.runtime.internals import (
     nothing_intercepts,
 )
 from .kernels import Kernels
-from .rules import Gradients, Rules, Spec, as_tuple, autocast_device, from_tuple
+from .rules import Gradients, Rules, Spec, as_tuple, from_tuple
 
 Autocast = Literal["product", "float32"] | None
 _PLAIN_TYPES: dict[str, tuple[type, ...]] = {"Tensor": (Tensor, torch.nn.Parameter), "str": (str,)}
 _PLAIN_TYPES |= {"bool": (bool,), "int": (int,), "SymInt": (int,), "float": (float,)}
 _PLAIN_TYPES |= {f"{kind}?": (*types, type(None)) for kind, types in _PLAIN_TYPES.items()}
+_AUTOCAST_DEVICES = "CPU", "CUDA", "MPS", "XPU", "HPU", "IPU", "XLA", "MTIA", "MAIA", "PrivateUse1"
 _LIBRARIES: list[torch.library.Library] = []  # a registration ends when its library is collected
 
-
+# %% ../../nbs/internals/08_register.ipynb #1a916e51
 class Operator:
-    """A registered operator. Call it with all the arguments of its schema, by position."""
+    """A registered operator. Call it with all its `arguments`, by position."""
 
     def __init__(
-        self, schema: str, family: str, autocast: Autocast, onnx: Any, **rules: Any
+        self, arguments: list[list[str]], kernels: Kernels, autocast: Autocast, onnx: Any
     ) -> None:
-        match = re.fullmatch(r"(\w+)\((.+)\) -> (.+)", schema)
-        if not match:
-            raise ValueError(f"schema must read 'name(arguments) -> results', got {schema!r}")
-        name, arguments, results = match.groups()
-        self.arguments = [argument.split() for argument in arguments.split(", ")]
-        kinds, outputs = [kind for kind, _ in self.arguments], results.count("Tensor")
-        tensors = tuple(i for i, kind in enumerate(kinds) if kind in ("Tensor", "Tensor?"))
-        for role in ("non_differentiable", "shape_only"):
-            rules[role] = tuple(i for i in tensors if self.arguments[i][1] in rules[role])
-        self.autocast, self.rules = autocast, Rules(tensors, **rules)
+        self.arguments, self.kernels, self.rules = arguments, kernels, kernels.rules
+        self.autocast = autocast
         self.onnx_rules = replace(self.rules, derivation=onnx or self.rules.derivation)
-        self.plain_types = [_PLAIN_TYPES.get(kind, (list, tuple)) for kind in kinds]
-        self.kernels = Kernels(name, family, self.rules, len(kinds), outputs)
+        self.plain_types = [_PLAIN_TYPES.get(kind, (list, tuple)) for kind, _ in arguments]
         # A notebook registers an operator that its own export may have registered already.
-        names = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
-        self._define(
-            next(n for n in names if not hasattr(torch.ops.structops, n)), arguments, outputs
-        )
+        names = itertools.chain([kernels.name], (f"{kernels.name}_{i}" for i in itertools.count(2)))
+        self._define(next(name for name in names if not hasattr(torch.ops.structops, name)))
 
-    def _define(self, name: str, arguments: str, outputs: int) -> None:
+    def _define(self, name: str) -> None:
         library, k = torch.library.Library("structops", "FRAGMENT"), self.kernels
         _LIBRARIES.append(library)
 
-        def define(suffix: str, inputs: str, count: int, run: Any, fake: Any) -> Any:
-            schema = f"{name}{suffix}({inputs}) -> ({', '.join(['Tensor'] * count)})"
+        def define(name: str, inputs: list[str], count: int, run: Any, fake: Any) -> Any:
+            schema = f"{name}({', '.join(inputs)}) -> ({', '.join(['Tensor'] * count)})"
             library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-            library.impl(name + suffix, run, "CompositeExplicitAutograd")
-            torch.library.register_fake(f"structops::{name}{suffix}", fake, lib=library)
-            return getattr(torch.ops.structops, name + suffix).default
+            library.impl(name, run, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"structops::{name}", fake, lib=library)
+            return getattr(torch.ops.structops, name).default
 
-        grads = [f"Tensor{'?' * self.rules.takes_none} grad{i}" for i in range(outputs)]
-        saved = [f"Tensor output{i}" for i in range(outputs) if self.rules.saves_outputs]
-        backwards = ", ".join([*grads, arguments, *saved, "int needs", "Tensor? recorded"])
-        self.op = define("", arguments, outputs, k.forward, k.fake_forward)
-        self.recorded = define("_recorded", arguments, outputs + 1, k.recorded, k.fake_recorded)
-        self.vjp = define("_vjp", backwards, len(self.rules.tensors), k.vjp, k.fake_vjp)
+        arguments = [" ".join(argument) for argument in self.arguments]
+        grads = [f"Tensor{'?' * (k.outputs > 1)} grad{i}" for i in range(k.outputs)]
+        saved = [f"Tensor output{i}" for i in range(k.outputs) if self.rules.saves_outputs]
+        backwards = [*grads, *arguments, *saved, "int needs"]
+        self.op = define(name, arguments, k.outputs, k.forward, k.fake_forward)
+        self.vjp = define(f"{name}_vjp", backwards, len(self.rules.tensors), k.vjp, k.fake_vjp)
         library.impl(name, self._transformed, "FuncTorchDynamicLayerFrontMode")
         library.impl(name, self._autograd, "Autograd")
         for key in ("NestedTensorCPU", "NestedTensorCUDA"):  # for the shape function to refuse
             library.impl(name, k.forward, key)
-        for key in AUTOCAST_KEYS:
-            library.impl(name, self._autocast, key)
+        for device in _AUTOCAST_DEVICES:
+            library.impl(name, self._autocast, f"Autocast{device}")
 
     def __call__(self, *args: Any) -> Any:
         if not torch.compiler.is_compiling() and self._is_plain(args):
@@ -167,88 +159,88 @@ class Operator:
         with below_autograd():
             return self.op(*args)
 
-# %% ../../nbs/internals/08_register.ipynb #f3989b84
+# %% ../../nbs/internals/08_register.ipynb #38705023
 class _HandDerived(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Operator, bool], *args: Any) -> Any:
         operator, plain = call
-        ctx.operator, rules = operator, operator.rules
-        if rules.takes_none:
-            ctx.set_materialize_grads(False)
-        tracing = not plain and any(
-            type(args[i]) not in operator.plain_types[i] for i in rules.tensors
-        )
-        if tracing and rules.backward:
-            ctx.backend = None
-            *outputs, recorded = operator.recorded(*args)
-            rules.save(ctx, args, tuple(outputs), recorded)
-            return from_tuple(outputs)
-        ctx.backend = current_backend()
+        ctx.operator, ctx.backend = operator, current_backend()
+        ctx.plain = plain or all(map(contains, operator.plain_types, map(type, args)))
         result = operator.below_autograd(args, plain)
-        rules.save(ctx, args, result)
+        operator.rules.save(ctx, args, result)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         operator: Operator = ctx.operator
-        rules, k, choice = operator.rules, operator.kernels, ctx.backend
+        rules, k = operator.rules, operator.kernels
         kinds = set(map(type, grads)) - {type(None)}
         if not kinds:
             return (None,) * len(ctx.needs_input_grad)
         (args, outputs), needs = rules.restore(ctx), rules.needs(ctx)
-        recorded = None if choice else outputs.pop()
-        if rules.backward is None or torch.is_grad_enabled() or in_transform() or in_forward_mode():
-            return rules.for_each_input(rules.gradients(grads, args, outputs, needs), len(args))
         values = (*grads, *args, *outputs, sum([need << i for i, need in enumerate(needs)]))
-        plain = choice and kinds == {Tensor} and nothing_intercepts(values)
-        found = k.shortcut(k.vjp_name, values, args, choice) if plain else None
+        plain = ctx.plain and kinds == {Tensor} and nothing_intercepts(values)
+        watched = not plain and (in_transform() or in_forward_mode())
+        if rules.backward is None or torch.is_grad_enabled() or watched:
+            return rules.for_each_input(rules.gradients(grads, args, outputs, needs), len(args))
+        found = k.shortcut(k.vjp_name, values, args, ctx.backend) if plain else None
         if found is None:
-            with backend(choice or current_backend()):
-                found = operator.vjp(*values, recorded)
+            with backend(ctx.backend):
+                found = operator.vjp(*values)
         return rules.for_each_input(as_tuple(found), len(args))
 
-# %% ../../nbs/internals/08_register.ipynb #7a831883
+# %% ../../nbs/internals/08_register.ipynb #fb9dfe59
+_ARGUMENT = re.compile(r"(?:(non_differentiable|shape_only) (?=Tensor))?(\S+) (\w+)")
+
+
+def _parsed(schema: str) -> tuple[str, str, list[tuple[str, ...]], int]:
+    """The family, the name, each argument's word, type and name, and the number of outputs."""
+    match = re.fullmatch(r"(?:(\w+)::)?(\w+)\((.+)\) -> (.+)", schema)
+    found = [_ARGUMENT.fullmatch(text) for text in match[3].split(", ")] if match else []
+    if not match or not all(found):
+        raise ValueError(f"schema must read 'family::name(arguments) -> results', got {schema!r}")
+    return match[1] or "", match[2], [m.groups() for m in found if m], match[4].count("Tensor")
+
+
+def _takes(backward: Callable[..., Gradients] | None, count: int) -> bool:
+    """Whether there is a `backward` that takes `count` values."""
+    with suppress(TypeError):
+        return bool(backward and inspect.signature(backward).bind(*range(count), needs=()))
+    return False
+
+# %% ../../nbs/internals/08_register.ipynb #e6298229
 def register(
     schema: str,
     *,
-    family: str,
     shape: Callable[..., list[Spec]],
     derivation: Callable[..., Any],
     backward: Callable[..., Gradients] | None = None,
     jvp: Callable[..., Any] | None = None,
-    saves_outputs: bool = False,
     has_kernel: Callable[..., bool] | None = None,
     check: Callable[..., None] | None = None,
-    non_differentiable: Sequence[str] = (),
-    shape_only: Sequence[str] = (),
-    takes_none: bool = False,
-    autocast: Autocast = "product",
     onnx: Callable[..., Any] | None = None,
+    autocast: Autocast = "product",
 ) -> Operator:
     """Defines `torch.ops.structops.<name>` from a schema without defaults, and its rules.
-
-    The family's binding defines `<name>`, with the same arguments. If there is a `backward`, it
-    also defines `<name>_vjp(*grads, *args, *outputs, int needs)`, where bit `i` of `needs` asks for
-    the gradient of tensor argument `i`. Either may end in a further `bool deterministic`.
 
     Under autocast, floating-point arguments are cast to the autocast dtype (`"product"`), to
     `"float32"`, or not at all (`None`). An ONNX file holds `onnx`, or else the derivation.
     """
+    family, name, arguments, outputs = _parsed(schema)
     if jvp and not backward:
         raise ValueError("backward must be given along with jvp, got None")
-    return Operator(
-        schema,
-        family,
-        autocast,
-        onnx,
-        shape=shape,
-        derivation=derivation,
-        backward=backward,
-        jvp=jvp,
-        saves_outputs=saves_outputs,
-        has_kernel=has_kernel,
+    tensors = tuple(i for i, (_, kind, _) in enumerate(arguments) if kind in ("Tensor", "Tensor?"))
+    rules = Rules(
+        tensors,
+        shape,
+        derivation,
+        backward,
+        jvp,
+        saves_outputs=_takes(backward, outputs + len(arguments) + outputs),
+        has_kernel=has_kernel if family else lambda *_: False,
         check=check,
-        non_differentiable=non_differentiable,
-        shape_only=shape_only,
-        takes_none=takes_none,
+        non_differentiable=tuple(i for i in tensors if arguments[i][0] == "non_differentiable"),
+        shape_only=tuple(i for i in tensors if arguments[i][0] == "shape_only"),
     )
+    kernels = Kernels(name, family, rules, len(arguments), outputs)
+    return Operator([list(argument[1:]) for argument in arguments], kernels, autocast, onnx)

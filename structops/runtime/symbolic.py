@@ -5,23 +5,17 @@
 # %% auto #0
 __all__ = ['METHODS', 'find_tracer', 'note_module', 'call_method', 'note_method', 'bind', 'note_function']
 
-# %% ../../nbs/internals/23_symbolic.ipynb #4c16a962
+# %% ../../nbs/internals/23_symbolic.ipynb #54699e8b
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
 
+from .arguments import items_in
+
 _HELD = fx.Proxy, nn.Module  # what can be called, and yet be an argument in a graph
-
-
-def _items(value: Any) -> Iterator[Any]:
-    if isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _items(item)
-    else:
-        yield value
 
 
 def find_tracer(arguments: Any, module: nn.Module | None = None) -> Any:
@@ -32,7 +26,9 @@ def find_tracer(arguments: Any, module: nn.Module | None = None) -> Any:
         for owner in ([] if module is None else module.modules())
         for name, _ in owner.named_parameters(recurse=False)
     )
-    proxies = (x for x in itertools.chain(_items(arguments), parameters) if isinstance(x, fx.Proxy))
+    proxies = (
+        x for x in itertools.chain(items_in(arguments), parameters) if isinstance(x, fx.Proxy)
+    )
     return next((proxy.tracer for proxy in proxies), None)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FUNCTIONS', 'trace_call']
 
-# %% ../../nbs/internals/24_traced.ipynb #201e7c1f
+# %% ../../nbs/internals/24_traced.ipynb #02166724
 import inspect
 import json
 from collections.abc import Callable
@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rules import as_tuple, autocast_device
+from .internals import autocast_device
+from .rules import as_tuple
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from support import kernels_run_by, needs_jit
+from support import HARDWARE, assert_agree, each_row_on, kernels_run_by, needs_jit, sample
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import structops
+from structops._testing.check import differentiate
+from structops._testing.table import OPERATORS
 from structops.runtime.backends import current_backend
 
 NAME = "butterfly_factor_mult"
@@ -15,7 +18,7 @@ def loss(ABCD, x):
 
 
 @pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
-def test_a_backward_uses_the_back_end_of_its_forward(compiler):
+def test_a_backward_uses_the_back_end_of_its_forward_unless_compiled(compiler):
     torch.compiler.reset()
     function = torch.compile(loss, backend=compiler, fullgraph=True) if compiler else loss
     ABCD, x = torch.ones(2, 2, 3, requires_grad=True), torch.ones(4, 2, 3)
@@ -28,8 +31,35 @@ def test_a_backward_uses_the_back_end_of_its_forward(compiler):
             with structops.backend(backward):
                 assert torch.autograd.grad(y, ABCD)[0].equal(torch.full((2, 2, 3), 16.0))
 
+        choices = {NAME: forward, f"{NAME}_vjp": backward if compiler else forward}
         with torch.compiler.set_stance("fail_on_recompile"):
-            assert kernels_run_by(step) == ([NAME, f"{NAME}_vjp"] if forward == "native" else [])
+            assert kernels_run_by(step) == [k for k, choice in choices.items() if choice != "torch"]
+
+
+class BackwardOn(TorchDispatchMode):
+    """Runs each backward operator on this back end, as a compiled graph may."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.calls = name, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_backward = function.name().endswith("_vjp")
+        self.calls += is_backward
+        with structops.backend(self.name if is_backward else current_backend()):
+            return function(*args, **(kwargs or {}))
+
+
+@each_row_on(*HARDWARE, rows=[row for row in OPERATORS if row.has_backward])
+@pytest.mark.parametrize(("forward", "backward"), [("native", "torch"), ("torch", "native")])
+def test_what_a_forward_saves_serves_either_backward(row, forward, backward):
+    for dtype in {torch.float64, torch.complex128} & set(row.dtypes):
+        for seed in range(4):
+            args = sample(row, dtype, seed=seed)
+            expected, grads = differentiate(row.function, args)
+            with structops.backend(forward), BackwardOn(backward) as mode:
+                assert_agree(differentiate(row.function, args, grads)[0], expected)
+            assert mode.calls
 
 
 def test_a_choice_made_inside_a_compiled_function_is_not_lost():

@@ -27,8 +27,7 @@ def smooth_abs(tmp_path_factory):
         patch.setattr(loader, "Target", partial(Target, root=root))
         loader.load("toy")
     return register(
-        "toy_abs(Tensor x) -> Tensor",
-        family="toy",
+        "toy::toy_abs(Tensor x) -> Tensor",
         shape=lambda x: [(x.shape, x.dtype)],
         derivation=torch.abs,
         backward=lambda g, x, needs: (g * x.tanh(),),
@@ -88,6 +87,7 @@ def test_an_error_in_a_kernels_thread_keeps_its_message(smooth_abs):
 
 
 def polar_backward(d_r, d_scaled, x, y, gain, r, scaled, *, needs):
+    d_r, d_scaled = (torch.zeros_like(r) if d is None else d for d in (d_r, d_scaled))
     safe = r.where(r > 0, 1)
     return d_r * x / safe + d_scaled * gain, None if y is None else d_r * y / safe
 
@@ -98,12 +98,10 @@ def polar_jvp(dx, dy, x, y, gain, r, scaled):
 
 POLAR = {
     "schema": "toy_polar(Tensor x, Tensor? y, float gain) -> (Tensor, Tensor)",
-    "family": "toy",
     "shape": lambda x, y, gain: [(x.shape, x.dtype)] * 2,
     "derivation": lambda x, y, gain: ((x * x + (0 if y is None else y * y)).sqrt(), x * gain),
     "backward": polar_backward,
     "jvp": polar_jvp,
-    "saves_outputs": True,
     "autocast": "float32",
 }
 
@@ -136,3 +134,32 @@ def test_registering_a_name_again_leaves_the_first_working():
 def test_a_jvp_needs_a_backward():
     with pytest.raises(ValueError, match=r"^backward"):
         register(**POLAR | {"backward": None})
+
+
+@pytest.mark.parametrize(
+    "schema", ["toy", "toy(Tensor) -> Tensor", "toy(shape_onyl Tensor x) -> Tensor"]
+)
+def test_a_malformed_schema_is_refused(schema):
+    with pytest.raises(ValueError, match=r"^schema"):
+        register(**POLAR | {"schema": schema})
+
+
+def test_the_schema_says_what_the_backward_gets():
+    def backward(g, x, offset, *, needs):
+        assert needs == (True, False) and x.shape == X.shape and not x.any()
+        return 2 * g, None
+
+    double = register(
+        "toy_double(shape_only Tensor x, non_differentiable Tensor offset) -> Tensor",
+        shape=lambda x, offset: [(x.shape, x.dtype)],
+        derivation=lambda x, offset: 2 * x + offset,
+        backward=backward,
+    )
+    x, offset = X.clone().requires_grad_(), X.clone().requires_grad_()
+    double(x, offset).sum().backward()  # on the native back end, as it has no family
+    assert x.grad.tolist() == [2, 2, 2] and offset.grad is None
+
+
+def test_autograd_passes_over_an_unused_output():
+    polar = register(**POLAR | {"backward": None, "jvp": None})
+    assert by_backward(lambda x: polar(x, None, 3.0)[1], X + 1).tolist() == [3, 3, 3]
