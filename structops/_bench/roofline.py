@@ -21,11 +21,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from structops._bench.timing import race
 from structops._testing.table import OPERATORS
+from structops.runtime.arguments import items_in
+from structops.runtime.internals import argument_names
 from structops.runtime.loader import locate
 from structops.runtime.toolchain import BuildError, Target
 
@@ -33,7 +34,7 @@ FORMULAS = {name: formula for row in OPERATORS for name, formula in row.multiply
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor) and x.layout is torch.strided]
+    return [x for x in items_in(values) if isinstance(x, Tensor) and x.layout is torch.strided]
 
 
 def _bytes(x: Tensor) -> int:
@@ -45,10 +46,10 @@ def _multiply_adds(operator: Any, args: Any, kwargs: Any, result: Any) -> float:
     name = operator.name().partition("::")[2]
     if operator.namespace == "structops":
         formula = FORMULAS[name.removesuffix("_vjp")]
-        named = {a.name: value for a, value in zip(operator._schema.arguments, args, strict=True)}
+        named = dict(zip(argument_names(operator), args, strict=True))
         both = formula(*(named[key] for key in inspect.signature(formula).parameters))
         return both[name.endswith("_vjp")]
-    if name == "_linalg_eigh":
+    if name.endswith("linalg_eigh"):
         return FORMULAS["eigh"](args[0])[0]
     count = flop_registry.get(operator.overloadpacket)
     return count(*args, **kwargs, out_val=result) / 2 if count else 0

@@ -21,11 +21,11 @@ from structops.runtime.arguments import (
     is_one,
     shape_error,
 )
-from ..runtime.internals import nothing_intercepts
+from ..runtime.internals import autocast_device, nothing_intercepts
 from ..runtime.precision import FULL_DTYPES, as_factors, check_dtypes, rounded, widened
 from ..runtime.products import full_matmul
 from ..runtime.register import register
-from ..runtime.rules import Gradients, Spec, autocast_device, without_autocast
+from ..runtime.rules import Gradients, Spec, without_autocast
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.traceable import traceable
 
@@ -68,15 +68,14 @@ def _shape(input: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: fl
 
 
 _operator = register(
-    "baddbmm(Tensor input, Tensor batch1, Tensor batch2, float beta, float alpha) -> Tensor",
-    family="affine",
+    "affine::baddbmm(shape_only Tensor input, Tensor batch1, Tensor batch2, float beta, "
+    "float alpha) -> Tensor",
     shape=_shape,
     derivation=affine_product,
     backward=affine_product_backward,
     has_kernel=lambda C, A, B, *_: (
         A.numel() * B.numel() > 0 and max(*A.shape[-2:], B.shape[-1]) <= 32
     ),
-    shape_only=("input",),
     autocast=None,
 )
 

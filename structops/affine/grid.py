@@ -82,8 +82,7 @@ def _shape(theta: Tensor, sizes: Sequence[int], convention: int, s: float) -> li
 
 
 _operator = register(
-    "affine_grid(Tensor theta, SymInt[] sizes, int convention, float grad_scale) -> Tensor",
-    family="affine",
+    "affine::affine_grid(Tensor theta, SymInt[] sizes, int convention, float grad_scale) -> Tensor",
     shape=_shape,
     derivation=affine_points,
     backward=affine_points_backward,

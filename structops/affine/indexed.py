@@ -103,8 +103,7 @@ def _at_once(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
 
 
 _operator = register(
-    "index_linear(Tensor input, Tensor weight, Tensor? bias, Tensor indices) -> Tensor",
-    family="affine",
+    "affine::index_linear(Tensor input, Tensor weight, Tensor? bias, Tensor indices) -> Tensor",
     shape=_shape,
     derivation=scores,
     backward=scores_backward,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .orthogonal import OrthogonalButterfly
 from ..runtime.computed import computed_weight
-from ..runtime.internals import in_onnx_export
+from ..runtime.internals import in_onnx_export, registered
 from ..runtime.precision import rounded, widened
 from ..runtime.rules import without_autocast
 from ..runtime.traceable import leaf
@@ -88,10 +88,11 @@ def _called_by_a_manager() -> bool:
 
 def stored_weight(layer: nn.Module) -> Any:
     """W, which replicas and pruned layers hold as a plain attribute."""
-    if "weight" in layer._parameters:
-        return layer._parameters["weight"]
-    if "weight" not in vars(layer):
-        raise AttributeError("weight")
+    try:
+        return registered(layer, "weight")
+    except AttributeError:
+        if "weight" not in vars(layer):
+            raise
     return vars(layer)["weight"]
 
 
@@ -121,7 +122,7 @@ class Adapted(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Refuses a new `weight` where it could mean W or W R, except from a loader."""
-        W = self._parameters.get(name) if name == "weight" else None
+        W = dict(self.named_parameters(recurse=False)).get(name) if name == "weight" else None
         turned = W is not None and not W.is_meta and self.butterfly_adapter.angles.any()
         if turned and not _called_by_a_manager():
             raise RuntimeError(

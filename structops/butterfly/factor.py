@@ -40,8 +40,7 @@ def _shape(ABCD: Tensor, input: Tensor) -> list[Spec]:
 
 
 _operator = register(
-    "butterfly_factor_mult(Tensor ABCD, Tensor input) -> Tensor",
-    family="butterfly",
+    "butterfly::butterfly_factor_mult(Tensor ABCD, Tensor input) -> Tensor",
     shape=_shape,
     derivation=factor,
     backward=factor_backward,

@@ -43,12 +43,10 @@ def _shape(input: Tensor, _: float) -> list[Spec]:
 
 
 _operator = register(
-    "hadamard_transform(Tensor input, float scale) -> Tensor",
-    family="butterfly",
+    "butterfly::hadamard_transform(shape_only Tensor input, float scale) -> Tensor",
     shape=_shape,
     derivation=walsh_hadamard,
     backward=walsh_hadamard_backward,
-    shape_only=("input",),
 )
 
 # %% ../../nbs/butterfly/14_hadamard.ipynb #69a86e5e

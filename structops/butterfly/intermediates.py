@@ -70,19 +70,15 @@ def _both_gradients(
 
 
 _forward = register(
-    "butterfly_multiply_intermediate"
-    "(Tensor twiddle, Tensor input, bool increasing_stride) -> Tensor",
-    family="butterfly",
+    "butterfly::butterfly_multiply_intermediate(Tensor twiddle, Tensor input, "
+    "bool increasing_stride) -> Tensor",
     shape=_shape,
     derivation=all_levels,
     backward=all_levels_backward,
-    saves_outputs=True,
 )
 _backward = register(
-    "butterfly_multiply_intermediate_backward"
-    "(Tensor grad, Tensor twiddle, Tensor intermediates, bool increasing_stride)"
-    " -> (Tensor, Tensor)",
-    family="butterfly",
+    "butterfly::butterfly_multiply_intermediate_backward(Tensor grad, Tensor twiddle, "
+    "Tensor intermediates, bool increasing_stride) -> (Tensor, Tensor)",
     shape=_backward_shape,
     derivation=_both_gradients,
 )

@@ -57,8 +57,7 @@ def _shape(weight: Tensor, input: Tensor) -> list[Spec]:
 
 
 _operator = register(
-    "ks_multiply(Tensor weight, Tensor input) -> Tensor",
-    family="butterfly",
+    "butterfly::ks_multiply(Tensor weight, Tensor input) -> Tensor",
     shape=_shape,
     derivation=kronecker_sparse,
     backward=kronecker_sparse_backward,

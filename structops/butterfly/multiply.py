@@ -156,9 +156,8 @@ def _shape(twiddle: Tensor, input: Tensor, _: bool, output_size: int | None) -> 
 
 
 _operator = register(
-    "butterfly_multiply"
-    "(Tensor twiddle, Tensor input, bool increasing_stride, SymInt? output_size) -> Tensor",
-    family="butterfly",
+    "butterfly::butterfly_multiply(Tensor twiddle, Tensor input, bool increasing_stride, "
+    "SymInt? output_size) -> Tensor",
     shape=_shape,
     derivation=multiply,
     backward=multiply_backward,

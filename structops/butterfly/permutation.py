@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..runtime.arguments import check_features, check_integer, shape_error
 from ..runtime.indices import INDEX_DTYPES
+from ..runtime.internals import registered
 from ..runtime.modules import parameter_dtype
 from ..runtime.precision import check_dtypes
 from ..runtime.traceable import leaf, traceable
@@ -95,9 +96,7 @@ class Permutation(nn.Module):
     @property
     def perm(self) -> Tensor:
         """A copy of the buffer in int64, as `state_dict` has it. Assign to it to change it."""
-        order = self._buffers.get("perm")
-        if order is None:
-            raise AttributeError("perm")
+        order = registered(self, "perm")
         if order.dtype not in (torch.float64, *INDEX_DTYPES) and not order.is_mps:
             raise TypeError(f"perm must not be cast, got {order.dtype}")
         return order.round().long()
@@ -139,8 +138,13 @@ class Permutation(nn.Module):
 
         return super()._apply(convert, *args, **kwargs)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "perm"] = self.perm
+    def state_dict(  # type: ignore[override]
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> Any:
+        """Holds `perm` in int64."""
+        state = super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        state[prefix + "perm"] = self.perm
+        return state
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

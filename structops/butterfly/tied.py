@@ -71,8 +71,8 @@ def tied_shape(twiddle: Tensor, input: Tensor, _: bool) -> list[Spec]:
 
 
 _operator = register(
-    "butterfly_multiply_tied(Tensor twiddle, Tensor input, bool increasing_stride) -> Tensor",
-    family="butterfly",
+    "butterfly::butterfly_multiply_tied(Tensor twiddle, Tensor input, "
+    "bool increasing_stride) -> Tensor",
     shape=tied_shape,
     derivation=multiply_tied,
     backward=multiply_tied_backward,

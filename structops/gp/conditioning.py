@@ -6,6 +6,7 @@
 __all__ = ['MOST_DENSE', 'weighted_statistics', 'ByPoints', 'Solved', 'OnGrid', 'Models', 'Added', 'Process']
 
 # %% ../../nbs/gp/17_conditioning.ipynb #22161740
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -242,12 +243,13 @@ class OnGrid(Solved):
 def _member(kernel: Kernel, shape: torch.Size, index: tuple[int, ...]) -> Kernel:
     """One kernel of a batch that broadcasts to `shape`, in float64."""
     twin = in_double(kernel)
+    tensors = {id(t): t for t in (*twin.parameters(), *twin.buffers())}
     for module in twin.modules():
         if rank := len(getattr(module, "_batch_shape", ())):
-            for name, p in module.named_parameters(recurse=False):
-                module._parameters[name] = p.expand(*shape, *p.shape[rank:])[index]
+            for p in module.parameters(recurse=False):
+                tensors[id(p)] = p.expand(*shape, *p.shape[rank:])[index]
             module._batch_shape = torch.Size()
-    return twin
+    return copy.deepcopy(twin, tensors)
 
 # %% ../../nbs/gp/17_conditioning.ipynb #862c81c2
 class Models:

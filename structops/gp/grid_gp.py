@@ -189,7 +189,8 @@ class Learning(Predicting):
         return own[0], own[1], self._with(own[0], own[1], forgetting)
 
     def _keep(self, buffers: dict[str, Tensor], x: Any, forgetting: bool) -> None:
-        self._buffers.update(buffers)
+        for name, tensor in buffers.items():
+            setattr(self, name, tensor)
         if forgetting or self._columns is None:
             self._columns = list(x.columns) if hasattr(x, "columns") else None
 

@@ -55,7 +55,7 @@ def check_kernel(name: str, kernel: Any, dims: int | None = None) -> None:
         dims = len(columns)
     if isinstance(kernel, gpytorch.kernels.ScaleKernel):
         inner = copy.copy(kernel.base_kernel)  # its columns have been picked
-        inner._buffers = {**inner._buffers, "active_dims": None}
+        vars(inner)["active_dims"] = None
         return check_kernel(name, inner, dims)
     if isinstance(kernel, (gpytorch.kernels.AdditiveKernel, gpytorch.kernels.ProductKernel)):
         for term in kernel.kernels:

@@ -159,16 +159,13 @@ def cubic_shape(points: Tensor, nodes: Tensor, sizes: Sequence[int], eps: float)
 
 
 _operator = register(
-    "cubic_interpolation(Tensor points, Tensor nodes, SymInt[] sizes, float eps) "
-    "-> (Tensor, Tensor)",
-    family="interpolation",
+    "interpolation::cubic_interpolation(Tensor points, non_differentiable Tensor nodes, "
+    "SymInt[] sizes, float eps) -> (Tensor, Tensor)",
     shape=cubic_shape,
     derivation=_derivation,
     backward=stencil_backward,
     check=_check,
     has_kernel=lambda points, nodes, sizes, eps: len(sizes) <= 4 and points.numel() > 0,
-    non_differentiable=("nodes",),
-    takes_none=True,
     autocast="float32",
 )
 

@@ -105,8 +105,7 @@ def scatter_backward(
 
 # %% ../../nbs/interpolation/10_products.ipynb #e891be11
 _gather = register(
-    "interp_matmul(Tensor indices, Tensor values, Tensor rhs) -> Tensor",
-    family="interpolation",
+    "interpolation::interp_matmul(Tensor indices, Tensor values, Tensor rhs) -> Tensor",
     shape=product_shape,
     derivation=gather,
     backward=gather_backward,
@@ -115,8 +114,8 @@ _gather = register(
     autocast="float32",
 )
 _scatter = register(
-    "interp_t_matmul(Tensor indices, Tensor values, Tensor rhs, SymInt size) -> Tensor",
-    family="interpolation",
+    "interpolation::interp_t_matmul(Tensor indices, Tensor values, Tensor rhs, "
+    "SymInt size) -> Tensor",
     shape=product_shape,
     derivation=scatter,
     backward=scatter_backward,

@@ -61,9 +61,8 @@ def _shape(
 
 
 _operator = register(
-    "cubic_statistics(Tensor points, Tensor targets, Tensor nodes, SymInt[] sizes, float eps) "
-    "-> Tensor",
-    family="interpolation",
+    "interpolation::cubic_statistics(Tensor points, Tensor targets, Tensor nodes, "
+    "SymInt[] sizes, float eps) -> Tensor",
     shape=_shape,
     derivation=_derivation,
     check=lambda points, y, nodes, sizes, eps: check_inside("points", points, nodes.split(sizes)),

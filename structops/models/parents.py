@@ -30,7 +30,7 @@ def _subclasses(kind: Any) -> Iterator[type]:
 def _relatives(model: nn.Module, kind: type) -> list[Any]:
     """The modules of this class that are in `model`, or that hold a part of it."""
     kinds, own = set(_subclasses(kind)), set(model.modules())
-    alive = {x for x in gc.get_objects() if type(x) in kinds and "_modules" in vars(x)}
+    alive = {x for x in gc.get_objects() if type(x) in kinds and "training" in vars(x)}
     return [x for x in alive | own if type(x) in kinds and not own.isdisjoint(x.modules())]
 
 # %% ../../nbs/models/92_parents.ipynb #c9433d3d
@@ -49,8 +49,8 @@ def _tell_torch(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer) and _has(module, Monarch, LearnedNonlin):
             module.activation_relu_or_gelu = 0
-        if isinstance(module, nn.TransformerDecoderLayer) and "activation" in module._modules:
-            vars(module)["activation"] = module._modules["activation"]
+        if isinstance(module, nn.TransformerDecoderLayer):
+            vars(module).update(item for item in module.named_children() if item[0] == "activation")
     if not any(isinstance(module, nn.MultiheadAttention) for module in model.modules()):
         return
     for encoder in _relatives(model, nn.TransformerEncoder):

@@ -44,7 +44,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     check_type("model", model, nn.Module)
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+    return _unwrapped(model._orig_mod) if "_orig_mod" in dict(model.named_children()) else model  # type: ignore[arg-type]
 
 
 def _own_tensors(model: nn.Module, record: Record, planned: Plan) -> dict[str, Tensor]:

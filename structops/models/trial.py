@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..runtime.internals import map_tensors_of
+from ..runtime.arguments import items_in
 
 # %% ../../nbs/models/94_trial.ipynb #2a488913
 _LAST = {"linear", "addmm", "bilinear", "embedding", "embedding_bag", "lstm", "gru", "rnn_tanh"}
@@ -27,8 +27,7 @@ _NOWHERE = -1  # as for attention scores, which are tokens by tokens
 
 
 def _tensors(nested: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors_of(found.append, nested)
+    found = [x for x in items_in(nested) if isinstance(x, Tensor)]
     return [x for x in found if x.layout is torch.strided and not x.is_nested]
 
 

@@ -125,8 +125,7 @@ def _for_onnx(x: Tensor, params: Tensor, dim: int) -> Tensor:
 
 
 _operator = register(
-    "learned_nonlin(Tensor input, Tensor params, int dim) -> Tensor",
-    family="piecewise",
+    "piecewise::learned_nonlin(Tensor input, Tensor params, int dim) -> Tensor",
     shape=_shape,
     derivation=nonlin,
     backward=nonlin_backward,

@@ -52,17 +52,14 @@ def _check_skips(*args: Any) -> None:
 
 
 _operator = register(
-    "recurrent_layer(Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, "
+    "recurrent::recurrent_layer(Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, "
     "Tensor? hidden_skip, Tensor? b_ih, Tensor? b_hh, Tensor? noise_in, Tensor? noise_hidden, "
     "Tensor? mask, Tensor? skip_connect, bool reverse, bool keep) -> (Tensor, Tensor, Tensor)",
-    family="recurrent",
     shape=layer_shape,
     derivation=_derivation,
     backward=_backward,
-    saves_outputs=True,
     check=_check_skips,
     has_kernel=lambda input, *_: input.numel() > 0,
-    takes_none=True,
     autocast=None,
     onnx=lambda *args: _derivation(*args[:13], False, loop=scanned),
 )

@@ -154,15 +154,12 @@ def _jvp(d_M: Tensor, d_images: Tensor, *rest: Tensor) -> Tensor:
 
 
 _compose = register(
-    "spectral_compose(Tensor matrix, Tensor images, Tensor vectors, Tensor slopes, Tensor values)"
-    " -> Tensor",
-    family="spectral",
+    "spectral_compose(Tensor matrix, Tensor images, non_differentiable Tensor vectors, "
+    "non_differentiable Tensor slopes, non_differentiable Tensor values) -> Tensor",
     shape=_shape,
     derivation=lambda M, images, V, *_: compose(V, images),
     backward=_backward,
     jvp=_jvp,
-    has_kernel=lambda *args: False,
-    non_differentiable=("vectors", "slopes", "values"),
     autocast="float32",
 )
 

@@ -124,13 +124,11 @@ def converge_backward(
 
 
 dominant = register(
-    "dominant(Tensor matrix, Tensor vector) -> Tensor",
-    family="spectral",
+    "spectral::dominant(Tensor matrix, Tensor vector) -> Tensor",
     shape=power_shape,
     derivation=converge,
     backward=converge_backward,
     jvp=lambda d_M, _, M, start, v: resolve(M, v, times(d_M, v)),
-    saves_outputs=True,
     has_kernel=lambda M, v: M.shape[-1] <= LARGEST_HELD and power_has_kernel(M, v),
     autocast="float32",
     onnx=cannot("power_iteration", "the number of its steps depends on the data. Give num_iter."),

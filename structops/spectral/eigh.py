@@ -213,17 +213,14 @@ def rounding_of(matrix: Tensor) -> float:
 
 
 decomposition = register(
-    "eigh(Tensor matrix, int num_terms, float slack, float rounding, float? eps)"
-    " -> (Tensor, Tensor)",
-    family="spectral",
+    "spectral::eigh(Tensor matrix, int num_terms, float slack, float rounding, "
+    "float? eps) -> (Tensor, Tensor)",
     shape=_shape,
     derivation=lambda matrix, _, __, rounding, eps: decompose(matrix.detach(), rounding, eps),
     backward=decompose_backward,
     jvp=decompose_jvp,
-    saves_outputs=True,
     has_kernel=is_small,
     check=_check,
-    takes_none=True,
     autocast="float32",
     onnx=cannot(
         "eigh",

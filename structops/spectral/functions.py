@@ -174,15 +174,18 @@ def _derivative(change: Tensor, M: Tensor, *rest: Any) -> Tensor:
 
 # %% ../../nbs/spectral/14_functions.ipynb #f5fd2bee
 _map = register(
-    "spectral_map(Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, "
-    "float slack, bool trusted) -> Tensor",
-    family="spectral",
+    "spectral::spectral_map(Tensor matrix, non_differentiable Tensor values, "
+    "non_differentiable Tensor vectors, int function, float eps, int k, float slack, "
+    "bool trusted) -> Tensor",
     shape=_shape,
     derivation=_forward,
-    backward=lambda *args, needs: (_derivative(*args), None, None),
+    backward=lambda G, M, values, V, function, eps, k, slack, trusted, needs: (
+        _derivative(G, M, values, V, function, eps, k, slack, trusted),
+        None,
+        None,
+    ),
     jvp=lambda d_M, _, __, *args: _derivative(d_M, *args),
     has_kernel=is_small,
-    non_differentiable=("values", "vectors"),
     autocast="float32",
 )
 

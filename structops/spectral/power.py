@@ -129,8 +129,7 @@ def power_has_kernel(matrix: Tensor, vector: Tensor, num_iter: int = 1, *_: bool
 
 
 unrolled = register(
-    "power_iteration(Tensor matrix, Tensor vector, int num_iter) -> Tensor",
-    family="spectral",
+    "spectral::power_iteration(Tensor matrix, Tensor vector, int num_iter) -> Tensor",
     shape=power_shape,
     derivation=iterate,
     backward=iterate_backward,

@@ -65,13 +65,11 @@ def series_jvp(
 
 # %% ../../nbs/spectral/11_series.ipynb #0bd65907
 _at_the_result = register(
-    "power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
-    family="spectral",
+    "spectral::power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
     shape=power_shape,
     derivation=lambda M, v, num_iter, iterates: iterate(M, v, num_iter * iterates),
     backward=series_backward,
     jvp=series_jvp,
-    saves_outputs=True,
     has_kernel=power_has_kernel,
     autocast="float32",
 )

@@ -98,7 +98,7 @@ def test_the_private_backward_refuses_a_gradient_that_does_not_fit(row, each_bac
         with pytest.raises(ValueError, match="grad"):
             vjp(*bad)
         with pytest.raises(RuntimeError):
-            kernel_of(row, vjp)(*bad[:-1])
+            kernel_of(row, vjp)(*bad)
 
 
 @each_row

@@ -140,7 +140,7 @@ def test_private_operators_and_bindings_refuse_or_serve_any_arguments(row, data)
     assert found == expected or (backward and isinstance(found, list) and expected in REFUSALS)
     if name in row.kernels:
         try:
-            find_kernel(row.family, name, "cpu")(*args[: len(args) - backward])
+            find_kernel(row.family, name, "cpu")(*args)
         except RuntimeError:
             pass  # a binding may leave any call to the derivation
         else:  # plain calls reach the binding first, so it must refuse what the derivation refuses

@@ -26,10 +26,12 @@ def autocast_switched_on(device):
 @pytest.mark.parametrize("device", torch._C._autocast_supported_devices())
 def test_no_devices_autocast_is_overlooked(device):
     x = torch.ones(4)
+    kind = {"is_cpu": device == "cpu", "is_cuda": device == "cuda", "device": torch.device(device)}
+    there = x.as_subclass(type("OnDevice", (torch.nn.Parameter,), kind))
     with autocast_switched_on(device):
-        assert not nothing_intercepts((x,))
+        assert not nothing_intercepts((there,))
         y = structops.hadamard_transform(x)
-    assert nothing_intercepts((x,))
+    assert nothing_intercepts((there,))
     assert y.tolist() == [4, 0, 0, 0]
     assert y.dtype == (torch.bfloat16 if device == "cpu" else torch.float32)
 
