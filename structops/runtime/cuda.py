@@ -27,7 +27,7 @@ from structops.runtime.toolchain import (
     run_tool,
 )
 
-# %% ../../nbs/internals/11_cuda.ipynb #ee4757d9
+# %% ../../nbs/internals/11_cuda.ipynb #8c5556bd
 Capability = tuple[int, int]
 _NAMED = {
     "Pascal": "6.0;6.1+PTX",
@@ -71,7 +71,7 @@ def runs_on(variant: str, gpu: Capability) -> bool:
 
     return any(fits(*code) for code in _CODE.findall(variant))
 
-
+# %% ../../nbs/internals/11_cuda.ipynb #3d9d6698
 def _cuda_version() -> str:
     if torch.version.cuda is None:
         raise BuildError(
@@ -92,13 +92,7 @@ def architectures() -> str:
         "there is no GPU to build for. Name yours in TORCH_CUDA_ARCH_LIST, such as '8.0;9.0'."
     )
 
-# %% ../../nbs/internals/11_cuda.ipynb #37f317b0
-_HOST_ADVICE = (
-    "If nvcc does not support this C++ compiler, set NVCC_CCBIN to an older one, such as g++-12. "
-    "If it does not know the GPU, install a newer toolkit."
-)
-
-
+# %% ../../nbs/internals/11_cuda.ipynb #d8eb9324
 @dataclass(frozen=True)
 class Nvcc(Compiler):
     """nvcc, with its host compiler.
@@ -149,7 +143,7 @@ class Nvcc(Compiler):
         if result.returncode != 0:
             raise BuildError(f"{self.version} failed: {result.stdout[:1000]}\n{self.advice}")
 
-
+# %% ../../nbs/internals/11_cuda.ipynb #976a062c
 def _nvcc_candidates(major: str) -> Iterator[str]:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         folders = [str(Path(home) / "bin")]  # a choice is not second-guessed
@@ -175,6 +169,12 @@ def _host_compiler() -> tuple[str, str]:
     # nvcc takes one program, so a launcher such as ccache, and any options, are left out.
     programs = [word for word in host.command if not word.startswith("-") and shutil.which(word)]
     return programs[-1], host.version
+
+# %% ../../nbs/internals/11_cuda.ipynb #68b1cd78
+_HOST_ADVICE = (
+    "If nvcc does not support this C++ compiler, set NVCC_CCBIN to an older one, such as g++-12. "
+    "If it does not know the GPU, install a newer toolkit."
+)
 
 
 def find_nvcc(cuda: str) -> Nvcc:
