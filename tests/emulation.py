@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from structops.runtime import loader
-from structops.runtime.cache import cache_folders, is_writable, library_name, obtain_library
 from structops.runtime.cuda import CudaTarget
+from structops.runtime.loader import cache_folders, is_writable, library_name, obtain_library
 from structops.runtime.toolchain import Compiler, Target, compile_library, find_compiler
 
 EMULATOR = Path(__file__).parent / "cuda" / "emulator"

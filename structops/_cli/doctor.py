@@ -12,9 +12,15 @@ import torch
 import structops
 from structops._testing.machine import cpu_name, devices
 from structops.runtime.backends import current_backend
-from structops.runtime.cache import cache_folders, is_writable, prebuilt_folder
 from structops.runtime.cuda import CudaTarget
-from structops.runtime.loader import load, locate, target_for
+from structops.runtime.loader import (
+    cache_folders,
+    is_writable,
+    load,
+    locate,
+    prebuilt_folder,
+    target_for,
+)
 from structops.runtime.toolchain import (
     BuildError,
     families,

@@ -15,6 +15,7 @@ from torch import Tensor
 from structops.runtime.arguments import (
     as_float,
     check_alike,
+    check_dtypes,
     check_shape,
     check_type,
     common_batch,
@@ -22,8 +23,7 @@ from structops.runtime.arguments import (
     shape_error,
 )
 from ..runtime.internals import autocast_device, nothing_intercepts
-from ..runtime.precision import FULL_DTYPES, as_factors, check_dtypes, rounded, widened
-from ..runtime.products import full_matmul
+from ..runtime.precision import FULL_DTYPES, as_factors, full_matmul, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
 from ..runtime.sharing import unexpanded, written_out

@@ -16,13 +16,14 @@ from torch import Tensor, nn
 
 from structops.runtime.arguments import (
     check_alike,
+    check_dtypes,
     check_finite,
     check_integer,
     check_type,
     shape_error,
 )
 from ..runtime.modules import real_dtype
-from ..runtime.precision import FULL_DTYPES, after_autocast, check_dtypes, rounded, widened
+from ..runtime.precision import FULL_DTYPES, after_autocast, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.traceable import leaf, traceable

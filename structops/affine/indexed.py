@@ -15,27 +15,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from structops.runtime.arguments import (
+    INDEX_DTYPES,
     check_alike,
+    check_companion,
+    check_dtypes,
+    check_indices,
     check_shape,
+    check_total,
     check_type,
+    check_width,
     common_batch,
+    is_readable,
     shape_error,
 )
-from ..runtime.indices import INDEX_DTYPES, check_companion, check_indices, is_readable
 from ..runtime.modules import real_dtype
 from structops.runtime.precision import (
     REAL_DTYPES,
-    check_dtypes,
     check_factors,
+    full_matmul,
     product_dtype,
     rounded,
     widened,
 )
-from ..runtime.products import full_matmul
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import rows_of, unexpanded, written_out
-from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf, traceable
 
 # %% ../../nbs/affine/12_indexed.ipynb #f46e3bab

@@ -17,24 +17,27 @@ from torch import Tensor, nn
 from .indexed import IndexLinear
 from .losses import nce_loss, sampled_softmax_loss
 from structops.runtime.arguments import (
+    INDEX_DTYPES,
     check_choice,
+    check_companion,
+    check_dtypes,
+    check_indices,
     check_integer,
     check_shape,
+    check_width,
+    is_readable,
     shape_error,
 )
-from ..runtime.indices import INDEX_DTYPES, check_companion, check_indices, is_readable
 from ..runtime.internals import in_jit_trace
 from structops.runtime.precision import (
     REAL_DTYPES,
     after_autocast,
-    check_dtypes,
     check_factors,
     precise,
     rounded,
     widened,
 )
 from ..runtime.sharing import rows_of
-from ..runtime.sizes import check_width
 from ..runtime.traceable import leaf
 
 # %% ../../nbs/affine/20_sampled.ipynb #dfa36619

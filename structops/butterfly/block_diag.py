@@ -16,10 +16,8 @@ from .factor import butterfly_factor_mult
 from .pairs import from_pairs
 from .permutation import log_size
 from .tied import butterfly_multiply_tied
-from ..runtime.arguments import check_type, shape_error
-from ..runtime.modules import parameter_dtype
-from ..runtime.pruning import refresh_weights
-from ..runtime.sizes import check_width
+from ..runtime.arguments import check_type, check_width, shape_error
+from ..runtime.modules import parameter_dtype, refresh_weights
 from ..runtime.traceable import leaf
 
 # %% ../../nbs/butterfly/28_block_diag.ipynb #fbe80f22

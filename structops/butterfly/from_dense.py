@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..runtime.arguments import check_matrix, check_type, shape_error
+from ..runtime.arguments import check_matrix, check_total, check_type, shape_error
 from ..runtime.precision import widened
 from ..runtime.rules import without_autocast
-from ..runtime.sizes import check_total
 
 # %% ../../nbs/butterfly/24_from_dense.ipynb #f655e208
 def rank_one(blocks: Tensor, steps: int = 8) -> tuple[Tensor, Tensor, Tensor]:

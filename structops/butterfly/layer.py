@@ -16,12 +16,10 @@ from torch.nn.functional import pad
 from .from_dense import factorise
 from .init import check_init, init_twiddle_
 from .multiply import butterfly_multiply, check_nblocks
-from ..runtime.arguments import check_features, check_type
+from ..runtime.arguments import check_features, check_total, check_type, check_width
 from ..runtime.computed import computed_weight
-from ..runtime.modules import KeepsComplex, parameter_dtype
-from ..runtime.pruning import refresh_weights
+from ..runtime.modules import KeepsComplex, parameter_dtype, refresh_weights
 from ..runtime.sharing import unexpanded, written_out
-from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf
 
 # %% ../../nbs/butterfly/20_layer.ipynb #d2678c9b

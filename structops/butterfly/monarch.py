@@ -13,14 +13,19 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .kronecker_sparse import ks_multiply
-from ..runtime.arguments import check_features, check_integer, check_matrix, check_type
+from structops.runtime.arguments import (
+    check_features,
+    check_integer,
+    check_matrix,
+    check_total,
+    check_type,
+    check_width,
+)
 from ..runtime.computed import computed_weight
 from ..runtime.internals import is_view, nothing_intercepts
-from ..runtime.modules import KeepsComplex, parameter_dtype
+from ..runtime.modules import KeepsComplex, parameter_dtype, refresh_weights
 from ..runtime.precision import widened
-from ..runtime.pruning import refresh_weights
 from ..runtime.sharing import unexpanded, written_out
-from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf
 
 # %% ../../nbs/butterfly/25_monarch.ipynb #a530652c

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .multiply import butterfly_multiply, check_nblocks, strides
-from ..runtime.arguments import check_features
-from ..runtime.modules import real_dtype
+from ..runtime.arguments import check_features, check_total, check_width
+from ..runtime.modules import real_dtype, refresh_weights
 from ..runtime.precision import widened
-from ..runtime.pruning import refresh_weights
-from ..runtime.sizes import check_total, check_width
 from ..runtime.traceable import leaf
 
 # %% ../../nbs/butterfly/26_orthogonal.ipynb #17f67122

@@ -12,11 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.arguments import check_features, check_integer, shape_error
-from ..runtime.indices import INDEX_DTYPES
+from structops.runtime.arguments import (
+    INDEX_DTYPES,
+    check_dtypes,
+    check_features,
+    check_integer,
+    shape_error,
+)
 from ..runtime.internals import registered
 from ..runtime.modules import parameter_dtype
-from ..runtime.precision import check_dtypes
 from ..runtime.traceable import leaf, traceable
 
 # %% ../../nbs/butterfly/22_permutation.ipynb #c41a9fce
@@ -96,7 +100,7 @@ class Permutation(nn.Module):
     @property
     def perm(self) -> Tensor:
         """A copy of the buffer in int64, as `state_dict` has it. Assign to it to change it."""
-        order = registered(self, "perm")
+        order: Tensor = registered(self, "perm")
         if order.dtype not in (torch.float64, *INDEX_DTYPES) and not order.is_mps:
             raise TypeError(f"perm must not be cast, got {order.dtype}")
         return order.round().long()
@@ -138,9 +142,7 @@ class Permutation(nn.Module):
 
         return super()._apply(convert, *args, **kwargs)
 
-    def state_dict(  # type: ignore[override]
-        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """Holds `perm` in int64."""
         state = super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
         state[prefix + "perm"] = self.perm

@@ -15,8 +15,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_alike, check_integer, shape_error
-from ..runtime.precision import REAL_DTYPES, check_dtypes, widened
+from ..runtime.arguments import check_alike, check_dtypes, check_integer, shape_error
+from ..runtime.precision import REAL_DTYPES, widened
 
 # %% ../../nbs/gp/90_arguments.ipynb #55f950e6
 def check_bounds(grid_bounds: Any) -> list[tuple[float, float]]:

@@ -19,9 +19,8 @@ from .grid import Grid, Statistics
 from .kriging import MEANS
 from .observations import Observations, add_statistics
 from ..interpolation.cubic import check_inside
-from ..runtime.arguments import check_integer, shape_error
+from ..runtime.arguments import check_integer, check_total, shape_error
 from ..runtime.processes import Processes
-from ..runtime.sizes import check_total
 
 # %% ../../nbs/gp/93_memory.ipynb #fdd1fb26
 class Buffers(nn.Module):

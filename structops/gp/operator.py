@@ -18,7 +18,7 @@ from torch import Tensor
 from .toeplitz import convolution
 from ..interpolation.interpolated import interpolated_matmul
 from ..interpolation.products import interp_matmul, interp_t_matmul
-from ..runtime.indices import check_indices
+from ..runtime.arguments import check_indices
 
 # %% ../../nbs/gp/22_operator.ipynb #442cb997
 def _is_block(index: Any, batch_shape: torch.Size) -> bool:

@@ -8,9 +8,16 @@ __all__ = ['check_sparse', 'check_size', 'whole_batch', 'product_shape', 'has_ke
 # %% ../../nbs/interpolation/90_arguments.ipynb #a5a30a91
 from torch import Tensor
 
-from ..runtime.arguments import check_alike, check_integer, common_batch, shape_error
-from ..runtime.indices import INDEX_DTYPES, check_companion
-from ..runtime.precision import FULL_DTYPES, after_autocast, check_dtypes, rounded, widened
+from structops.runtime.arguments import (
+    INDEX_DTYPES,
+    check_alike,
+    check_companion,
+    check_dtypes,
+    check_integer,
+    common_batch,
+    shape_error,
+)
+from ..runtime.precision import FULL_DTYPES, after_autocast, rounded, widened
 from ..runtime.rules import Spec
 from ..runtime.sharing import unexpanded, written_out
 

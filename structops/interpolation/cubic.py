@@ -12,12 +12,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_alike, check_number, shape_error
+from ..runtime.arguments import check_alike, check_dtypes, check_number, shape_error
 from structops.runtime.precision import (
     FULL_DTYPES,
     REAL_DTYPES,
     after_autocast,
-    check_dtypes,
     precise,
     rounded,
     widened,

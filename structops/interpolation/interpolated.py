@@ -15,8 +15,7 @@ from torch import Tensor
 from .arguments import check_sparse, whole_batch
 from .products import interp_matmul, interp_t_matmul
 from ..runtime.arguments import check_alike, common_batch, shape_error
-from ..runtime.precision import after_autocast, rounded, widened
-from ..runtime.products import full_matmul
+from ..runtime.precision import after_autocast, full_matmul, rounded, widened
 from ..runtime.rules import without_autocast
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.traceable import traceable

@@ -20,7 +20,7 @@ from structops.interpolation.arguments import (
     product_shape,
     whole_batch,
 )
-from ..runtime.indices import check_indices
+from ..runtime.arguments import check_indices
 from ..runtime.register import register
 from ..runtime.rules import Gradients
 from ..runtime.sharing import NO_ROW, rows_of, unexpanded

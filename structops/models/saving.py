@@ -31,8 +31,8 @@ from structops.models.record import (
     plan,
     train_only,
 )
-from ..runtime.arguments import check_shape, check_type
-from ..runtime.precision import REAL_DTYPES, check_dtypes
+from ..runtime.arguments import check_dtypes, check_shape, check_type
+from ..runtime.precision import REAL_DTYPES
 
 # %% ../../nbs/models/20_saving.ipynb #ee13bf81
 RECORD, TENSORS = "structops_adapters.json", "structops_adapters.safetensors"

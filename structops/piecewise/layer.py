@@ -14,10 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from .nonlin import MOST_PIECES, learned_nonlin, nonlin
-from ..runtime.arguments import as_float, check_integer, check_type
-from ..runtime.modules import real_dtype
-from ..runtime.pruning import refresh_weights
-from ..runtime.sizes import check_total, check_width
+from structops.runtime.arguments import (
+    as_float,
+    check_integer,
+    check_total,
+    check_type,
+    check_width,
+)
+from ..runtime.modules import real_dtype, refresh_weights
 from ..runtime.traceable import leaf
 
 if TYPE_CHECKING:

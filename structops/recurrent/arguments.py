@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from .through_time import Layer
-from ..runtime.arguments import HALF_DTYPES, check_alike, check_shape, shape_error
-from ..runtime.indices import INDEX_DTYPES, check_companion
-from structops.runtime.precision import (
-    FULL_DTYPES,
-    REAL_DTYPES,
+from structops.runtime.arguments import (
+    HALF_DTYPES,
+    INDEX_DTYPES,
+    check_alike,
+    check_companion,
     check_dtypes,
-    check_factors,
-    widened,
+    check_shape,
+    shape_error,
 )
+from ..runtime.precision import FULL_DTYPES, REAL_DTYPES, check_factors, widened
 from ..runtime.rules import Spec
 from ..runtime.sharing import unexpanded
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from .arguments import in_working_precision, layer_shape
 from .scanned import scanned
 from .through_time import Layer, layer_backward, through_time
-from ..runtime.indices import check_indices
+from ..runtime.arguments import check_indices
 from ..runtime.internals import in_jit_trace
 from ..runtime.register import register
 from ..runtime.rules import Gradients

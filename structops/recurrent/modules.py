@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .sequences import Sequences
 from .stack import PARAMETERS, Stack
 from ..runtime.arguments import check_type
-from ..runtime.pruning import refresh_weights
+from ..runtime.modules import refresh_weights
 from ..runtime.traceable import leaf
 
 # %% ../../nbs/recurrent/20_modules.ipynb #8c6bac7a

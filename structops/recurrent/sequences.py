@@ -12,11 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..runtime.arguments import check_alike, check_shape, shape_error
-from ..runtime.indices import INDEX_DTYPES, check_companion, is_readable
+from structops.runtime.arguments import (
+    INDEX_DTYPES,
+    check_alike,
+    check_companion,
+    check_dtypes,
+    check_shape,
+    is_readable,
+    shape_error,
+)
 from ..runtime.internals import in_jit_trace, in_onnx_export
 from ..runtime.onnx import Refusal
-from ..runtime.precision import REAL_DTYPES, check_dtypes
+from ..runtime.precision import REAL_DTYPES
 
 _MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDEX_DTYPES, *REAL_DTYPES)
 

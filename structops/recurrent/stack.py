@@ -18,15 +18,17 @@ from .sequences import checked_mask
 from .shared import has_repeats, run_shared
 from .through_time import Layer
 from structops.runtime.arguments import (
+    check_dtypes,
     check_integer,
     check_number,
     check_shape,
+    check_total,
     check_type,
+    check_width,
     shape_error,
 )
 from ..runtime.modules import real_dtype
-from ..runtime.precision import REAL_DTYPES, check_dtypes, rounded
-from ..runtime.sizes import check_total, check_width
+from ..runtime.precision import REAL_DTYPES, rounded
 
 # %% ../../nbs/recurrent/21_stack.ipynb #c63e16f2
 Noise = list[Tensor | None]

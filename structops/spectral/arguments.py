@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_alike, check_integer, shape_error
-from ..runtime.precision import FULL_DTYPES, after_autocast, check_dtypes
+from ..runtime.arguments import check_alike, check_dtypes, check_integer, shape_error
+from ..runtime.precision import FULL_DTYPES, after_autocast
 
 LARGEST_HELD = 32  # the largest n whose matrices a kernel keeps in its working memory
 

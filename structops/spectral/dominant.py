@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ..runtime.onnx import cannot
-from ..runtime.opaque import opaque
 from ..runtime.register import register
-from ..runtime.rules import Gradients
+from ..runtime.rules import Gradients, opaque
 from .arguments import LARGEST_HELD
 from structops.spectral.power import (
     iterate,

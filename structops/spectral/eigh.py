@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_choice, check_integer, check_number
-from ..runtime.indices import is_readable
+from ..runtime.arguments import check_choice, check_integer, check_number, is_readable
 from ..runtime.onnx import cannot
 from ..runtime.precision import product_dtype, rounded, widened
 from ..runtime.register import register

@@ -23,9 +23,8 @@ from structops.runtime.arguments import (
 from ..runtime.internals import in_jit_trace
 from ..runtime.modules import real_dtype
 from ..runtime.onnx import folded
-from ..runtime.precision import REAL_DTYPES, precise, widened
+from ..runtime.precision import REAL_DTYPES, full_matmul, precise, widened
 from ..runtime.processes import Processes
-from ..runtime.products import full_matmul
 from ..runtime.rules import without_autocast
 from ..runtime.traceable import leaf, traceable
 from .arguments import check_rank

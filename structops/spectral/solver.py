@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..runtime.opaque import opaque
+from ..runtime.rules import opaque
 from .symmetry import check_symmetric, symmetric
 
 # %% ../../nbs/spectral/31_solver.ipynb #9b7dd645

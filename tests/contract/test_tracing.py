@@ -19,7 +19,7 @@ import structops
 from structops._testing.check import differentiate
 from structops._testing.rows import Source
 from structops._testing.table import OPERATORS
-from structops.runtime.traced import FUNCTIONS
+from structops.runtime.traceable import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"

@@ -12,8 +12,8 @@ import torch
 from structops._cli import commands, doctor
 from structops._cli.main import main
 from structops.runtime import loader
+from structops.runtime.backends import Kernels
 from structops.runtime.cuda import CudaTarget, architectures, find_nvcc
-from structops.runtime.kernels import Kernels
 from structops.runtime.toolchain import BuildError
 
 A100, A40, H100 = (8, 0), (8, 6), (9, 0)

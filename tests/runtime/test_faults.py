@@ -9,7 +9,7 @@ from support import FIRST_OF_KERNELS, each_row_on, private_calls, sample, substi
 import structops
 from structops._testing.check import differentiate
 from structops.runtime import loader
-from structops.runtime.kernels import Kernels
+from structops.runtime.backends import Kernels
 from structops.runtime.register import Operator
 from structops.runtime.rules import Rules
 

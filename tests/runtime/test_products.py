@@ -6,7 +6,7 @@ from torch.autograd.functional import jacobian
 from torch.func import grad, jacfwd, vmap
 from torch.profiler import ProfilerActivity, profile
 
-from structops.runtime.products import full_matmul
+from structops.runtime.precision import full_matmul
 from structops.runtime.rules import without_autocast
 
 SHAPES = [

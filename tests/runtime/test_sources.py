@@ -6,8 +6,8 @@ import shutil
 import pytest
 from support import ROOT
 
-from structops.runtime.cache import library_name
 from structops.runtime.cuda import CudaTarget
+from structops.runtime.loader import library_name
 from structops.runtime.toolchain import Target, families
 
 CSRC = Target("butterfly").root
