@@ -21,9 +21,8 @@ from .grid import Grid, Statistics
 from .kriging import MEANS, Trend
 from .neighbours import Neighbourhoods
 from ..interpolation.cubic import check_inside
-from ..runtime.arguments import check_integer, shape_error
+from ..runtime.arguments import check_integer, check_total, shape_error
 from ..runtime.processes import Processes
-from ..runtime.sizes import check_total
 
 # %% ../../nbs/gp/92_memory.ipynb #b4295148
 def add_statistics(sums: Tensor, count: int, moved: float, more: Tensor) -> Tensor:

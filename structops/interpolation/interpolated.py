@@ -19,8 +19,7 @@ from structops.interpolation.products import (
     whole_batch,
 )
 from ..runtime.arguments import check_alike, common_batch, shape_error
-from ..runtime.precision import after_autocast, rounded, widened
-from ..runtime.products import full_matmul
+from ..runtime.precision import after_autocast, full_matmul, rounded, widened
 from ..runtime.rules import without_autocast
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.traceable import traceable

@@ -14,9 +14,17 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_alike, check_integer, common_batch, shape_error
-from ..runtime.indices import INDEX_DTYPES, check_companion, check_indices
-from ..runtime.precision import FULL_DTYPES, after_autocast, check_dtypes, rounded, widened
+from structops.runtime.arguments import (
+    INDEX_DTYPES,
+    check_alike,
+    check_companion,
+    check_dtypes,
+    check_indices,
+    check_integer,
+    common_batch,
+    shape_error,
+)
+from ..runtime.precision import FULL_DTYPES, after_autocast, rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import NO_ROW, rows_of, unexpanded, written_out
@@ -137,8 +145,7 @@ def has_kernel(indices: Tensor, values: Tensor, rhs: Tensor, *size: int) -> bool
 
 # %% ../../nbs/interpolation/10_products.ipynb #6333389e
 _gather = register(
-    "interp_matmul(Tensor indices, Tensor values, Tensor rhs) -> Tensor",
-    family="interpolation",
+    "interpolation::interp_matmul(Tensor indices, Tensor values, Tensor rhs) -> Tensor",
     shape=product_shape,
     derivation=gather,
     backward=gather_backward,
@@ -147,8 +154,8 @@ _gather = register(
     autocast="float32",
 )
 _scatter = register(
-    "interp_t_matmul(Tensor indices, Tensor values, Tensor rhs, SymInt size) -> Tensor",
-    family="interpolation",
+    "interpolation::interp_t_matmul(Tensor indices, Tensor values, Tensor rhs, "
+    "SymInt size) -> Tensor",
     shape=product_shape,
     derivation=scatter,
     backward=scatter_backward,

@@ -36,8 +36,8 @@ from structops.models.record import (
     train_only,
     vocabulary,
 )
-from ..runtime.arguments import check_shape, check_type
-from ..runtime.precision import REAL_DTYPES, check_dtypes
+from ..runtime.arguments import check_dtypes, check_shape, check_type
+from ..runtime.precision import REAL_DTYPES
 
 # %% ../../nbs/models/20_saving.ipynb #52a2f609
 RECORD, TENSORS = "structops_adapters.json", "structops_adapters.safetensors"
@@ -49,7 +49,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     check_type("model", model, nn.Module)
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+    return _unwrapped(model._orig_mod) if "_orig_mod" in dict(model.named_children()) else model  # type: ignore[arg-type]
 
 
 def _own_tensors(model: nn.Module, record: Record, planned: Plan) -> dict[str, Tensor]:

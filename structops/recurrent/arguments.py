@@ -13,17 +13,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .through_time import Layer
-from ..runtime.arguments import HALF_DTYPES, check_alike, check_shape, shape_error
-from ..runtime.indices import INDEX_DTYPES, check_companion, is_readable
+from structops.runtime.arguments import (
+    HALF_DTYPES,
+    INDEX_DTYPES,
+    check_alike,
+    check_companion,
+    check_dtypes,
+    check_shape,
+    is_readable,
+    shape_error,
+)
 from ..runtime.internals import in_jit_trace, in_onnx_export
 from ..runtime.onnx import Refusal
-from structops.runtime.precision import (
-    FULL_DTYPES,
-    REAL_DTYPES,
-    check_dtypes,
-    check_factors,
-    widened,
-)
+from ..runtime.precision import FULL_DTYPES, REAL_DTYPES, check_factors, widened
 from ..runtime.rules import Spec
 from ..runtime.sharing import unexpanded
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from .arguments import layer_shape
 from .scanned import scanned
 from .through_time import Layer, layer_backward, through_time
-from ..runtime.indices import check_indices
+from ..runtime.arguments import check_indices
 from ..runtime.internals import in_jit_trace
 from ..runtime.register import register
 from ..runtime.rules import Gradients
@@ -61,17 +61,14 @@ def _check_skips(a: Layer, reverse: bool, keep: bool) -> None:
 
 
 _operator = register(
-    "recurrent_layer(Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, "
+    "recurrent::recurrent_layer(Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, "
     "Tensor? hidden_skip, Tensor? b_ih, Tensor? b_hh, Tensor? noise_in, Tensor? noise_hidden, "
     "Tensor? mask, Tensor? skip_connect, bool reverse, bool keep) -> (Tensor, Tensor, Tensor)",
-    family="recurrent",
     shape=_by_name(layer_shape),
     derivation=_by_name(_derivation),
     backward=_backward,
-    saves_outputs=True,
     check=_by_name(_check_skips),
     has_kernel=lambda input, *_: input.numel() > 0,
-    takes_none=True,
     autocast=None,
     onnx=_by_name(lambda a, reverse, keep: _derivation(a, reverse, keep=False, loop=scanned)),
 )

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_choice, check_integer, check_number
-from ..runtime.indices import is_readable
+from ..runtime.arguments import check_choice, check_integer, check_number, is_readable
 from ..runtime.onnx import cannot
 from ..runtime.precision import product_dtype, rounded, widened
 from ..runtime.register import register
@@ -219,17 +218,14 @@ def rounding_of(matrix: Tensor) -> float:
 
 
 decomposition = register(
-    "eigh(Tensor matrix, int num_terms, float slack, float rounding, float? eps)"
-    " -> (Tensor, Tensor)",
-    family="spectral",
+    "spectral::eigh(Tensor matrix, int num_terms, float slack, float rounding, "
+    "float? eps) -> (Tensor, Tensor)",
     shape=_shape,
     derivation=lambda matrix, _, __, rounding, eps: decompose(matrix.detach(), rounding, eps),
     backward=decompose_backward,
     jvp=decompose_jvp,
-    saves_outputs=True,
     has_kernel=is_small,
     check=_check,
-    takes_none=True,
     autocast="float32",
     onnx=cannot(
         "eigh",
