@@ -8,6 +8,7 @@ __all__ = ['Elementwise', 'derivative', 'chord_slopes', 'matrix_function']
 # %% ../../nbs/spectral/15_any_function.ipynb #5fb593c6
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,8 +131,9 @@ def _off_diagonal(K: Tensor) -> Tensor:
     return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
 
 
-def _backward(G: Tensor, *args: Tensor, needs: tuple[bool, ...]) -> Gradients:
-    M, _, V, K, values = args
+def _backward(
+    G: Tensor, M: Tensor, _: Tensor, V: Tensor, K: Tensor, values: Tensor, *, needs: Any
+) -> Gradients:
     X = V.mT @ G @ V
     d_M = symmetric(V @ (_off_diagonal(K) * X) @ V.mT) if needs[0] else None
     d_images = _unless_unresolved(X.diagonal(0, -2, -1)[..., None], M, K, values)[..., 0]
