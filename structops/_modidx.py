@@ -2193,8 +2193,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                  'structops/runtime/register.py'),
                                             'structops.runtime.register._parsed': ( 'internals/register.html#_parsed',
                                                                                     'structops/runtime/register.py'),
-                                            'structops.runtime.register._takes': ( 'internals/register.html#_takes',
-                                                                                   'structops/runtime/register.py'),
                                             'structops.runtime.register.register': ( 'internals/register.html#register',
                                                                                      'structops/runtime/register.py')},
             'structops.runtime.rules': { 'structops.runtime.rules.Rules': ('internals/rules.html#rules', 'structops/runtime/rules.py'),

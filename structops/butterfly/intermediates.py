@@ -47,7 +47,7 @@ def all_levels_backward(
     d_twiddle = join_tied(d_matrices, increasing_stride) if needs[0] else None
     return d_twiddle, g.sum(-2) if needs[1] else None
 
-# %% ../../nbs/butterfly/13_intermediates.ipynb #3881c593
+# %% ../../nbs/butterfly/13_intermediates.ipynb #35a967c2
 def _shape(twiddle: Tensor, input: Tensor, increasing_stride: bool) -> list[Spec]:
     [(shape, dtype)] = tied_shape(twiddle, input, increasing_stride)
     return [((shape[-1].bit_length(), *shape), dtype)]
@@ -71,7 +71,7 @@ def _both_gradients(
 
 _forward = register(
     "butterfly::butterfly_multiply_intermediate(Tensor twiddle, Tensor input, "
-    "bool increasing_stride) -> Tensor",
+    "bool increasing_stride) -> saved Tensor",
     shape=_shape,
     derivation=all_levels,
     backward=all_levels_backward,

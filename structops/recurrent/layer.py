@@ -46,7 +46,7 @@ def _backward(*values: Any, needs: Any) -> Gradients:
     d = layer_backward(a, d_output, d_c, output, kept, needs=Layer(*needs))
     return d._replace(input=d.input.flip(0)) if reverse and d.input is not None else d
 
-# %% ../../nbs/recurrent/12_layer.ipynb #8e90a2f0
+# %% ../../nbs/recurrent/12_layer.ipynb #ccfd2264
 def _by_name(rule: Callable[..., Any]) -> Callable[..., Any]:
     def by_position(*args: Any) -> Any:
         *tensors, reverse, keep = args
@@ -63,7 +63,8 @@ def _check_skips(a: Layer, reverse: bool, keep: bool) -> None:
 _operator = register(
     "recurrent::recurrent_layer(Tensor input, Tensor h, Tensor w_ih, Tensor w_hh, Tensor? c, "
     "Tensor? hidden_skip, Tensor? b_ih, Tensor? b_hh, Tensor? noise_in, Tensor? noise_hidden, "
-    "Tensor? mask, Tensor? skip_connect, bool reverse, bool keep) -> (Tensor, Tensor, Tensor)",
+    "Tensor? mask, Tensor? skip_connect, bool reverse, bool keep)"
+    " -> saved (Tensor, Tensor, Tensor)",
     shape=_by_name(layer_shape),
     derivation=_by_name(_derivation),
     backward=_backward,

@@ -5,12 +5,10 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/internals/22_register.ipynb #9f5446ab
-import inspect
+# %% ../../nbs/internals/22_register.ipynb #be8b67ea
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from operator import contains
 from typing import Any, Literal
@@ -189,7 +187,7 @@ class _HandDerived(torch.autograd.Function):
                 found = operator.vjp(*values)
         return rules.for_each_input(as_tuple(found), len(args))
 
-# %% ../../nbs/internals/22_register.ipynb #fb9dfe59
+# %% ../../nbs/internals/22_register.ipynb #b07de530
 _ARGUMENT = re.compile(r"(?:(non_differentiable|shape_only) (?=Tensor))?(\S+) (\w+)")
 
 
@@ -201,14 +199,7 @@ def _parsed(schema: str) -> tuple[str, str, list[tuple[str, ...]], int]:
         raise ValueError(f"schema must read 'family::name(arguments) -> results', got {schema!r}")
     return match[1] or "", match[2], [m.groups() for m in found if m], match[4].count("Tensor")
 
-
-def _takes(backward: Callable[..., Gradients] | None, count: int) -> bool:
-    """Whether there is a `backward` that takes `count` values."""
-    with suppress(TypeError):
-        return bool(backward and inspect.signature(backward).bind(*range(count), needs=()))
-    return False
-
-# %% ../../nbs/internals/22_register.ipynb #e6298229
+# %% ../../nbs/internals/22_register.ipynb #b6b43b36
 def register(
     schema: str,
     *,
@@ -236,7 +227,7 @@ def register(
         derivation,
         backward,
         jvp,
-        saves_outputs=_takes(backward, outputs + len(arguments) + outputs),
+        saves_outputs="-> saved " in schema,
         has_kernel=has_kernel if family else lambda *_: False,
         check=check,
         non_differentiable=tuple(i for i in tensors if arguments[i][0] == "non_differentiable"),

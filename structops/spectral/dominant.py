@@ -113,7 +113,7 @@ def resolve(M: Tensor, v: Tensor, g: Tensor) -> Tensor:
     simple = _trace(R)[..., 0].abs() < 1 / (64 * torch.finfo(M.dtype).eps)
     return times(R, reject(g, v)) / value.masked_fill(~simple, math.nan)
 
-# %% ../../nbs/spectral/12_dominant.ipynb #7db65b81
+# %% ../../nbs/spectral/12_dominant.ipynb #badaddf8
 def converge_backward(
     g: Tensor, M: Tensor, start: Tensor, v: Tensor, *, needs: tuple[bool, ...]
 ) -> Gradients:
@@ -123,7 +123,7 @@ def converge_backward(
 
 
 dominant = register(
-    "spectral::dominant(Tensor matrix, Tensor vector) -> Tensor",
+    "spectral::dominant(Tensor matrix, Tensor vector) -> saved Tensor",
     shape=power_shape,
     derivation=converge,
     backward=converge_backward,

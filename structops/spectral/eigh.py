@@ -192,7 +192,7 @@ def decompose_jvp(
     zero = singular_zero(lost, M)
     return d_values + zero[..., 0], V @ _quotients(X, gaps, lost & noise, lost) + zero
 
-# %% ../../nbs/spectral/13_eigh.ipynb #c77ab550
+# %% ../../nbs/spectral/13_eigh.ipynb #b6a492e6
 def _shape(
     matrix: Tensor, num_terms: int, slack: float, rounding: float, _: float | None
 ) -> list[Spec]:
@@ -219,7 +219,7 @@ def rounding_of(matrix: Tensor) -> float:
 
 decomposition = register(
     "spectral::eigh(Tensor matrix, int num_terms, float slack, float rounding, "
-    "float? eps) -> (Tensor, Tensor)",
+    "float? eps) -> saved (Tensor, Tensor)",
     shape=_shape,
     derivation=lambda matrix, _, __, rounding, eps: decompose(matrix.detach(), rounding, eps),
     backward=decompose_backward,

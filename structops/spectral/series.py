@@ -63,9 +63,10 @@ def series_jvp(
     """The tangent whose transpose `series_backward` is."""
     return series(M, v, times(d_M, v), num_iter)
 
-# %% ../../nbs/spectral/11_series.ipynb #8b6c9213
+# %% ../../nbs/spectral/11_series.ipynb #4c87c143
 _at_the_result = register(
-    "spectral::power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates) -> Tensor",
+    "spectral::power_series(Tensor matrix, Tensor vector, int num_iter, bool iterates)"
+    " -> saved Tensor",
     shape=power_shape,
     derivation=lambda M, v, num_iter, iterates: iterate(M, v, num_iter * iterates),
     backward=series_backward,

@@ -97,7 +97,7 @@ def polar_jvp(dx, dy, x, y, gain, r, scaled):
 
 
 POLAR = {
-    "schema": "toy_polar(Tensor x, Tensor? y, float gain) -> (Tensor, Tensor)",
+    "schema": "toy_polar(Tensor x, Tensor? y, float gain) -> saved (Tensor, Tensor)",
     "shape": lambda x, y, gain: [(x.shape, x.dtype)] * 2,
     "derivation": lambda x, y, gain: ((x * x + (0 if y is None else y * y)).sqrt(), x * gain),
     "backward": polar_backward,
