@@ -26,8 +26,8 @@ def title(chapter: str) -> str:
 
 
 def section(chapter: str, name: str = "", numbers: str = "[0-8]") -> dict[str, Any]:
-    overview, *others = pages(f"{chapter}/{numbers}*")
-    contents = [{"text": "Overview", "href": overview}, *others]
+    found = pages(f"{chapter}/{numbers}*")
+    contents = [{"text": "Overview", "href": page} if "/00_" in page else page for page in found]
     return {"section": name or title(chapter), "contents": contents}
 
 

@@ -88,7 +88,8 @@ def bench(options: argparse.Namespace) -> int:
         show(title, table)
     results["peak"] = peak_rate(device, options.threads)
     rate = f"a peak of {results['peak'] / 1e9:.0f} billion multiply-adds a second"
-    show(f"Against a copy of as many bytes, and {rate}", report.rooflines(results["cases"]))
+    title = f"Against a copy of as many bytes, and {rate}"
+    show(title if results["cases"] else "There are no cases.", report.rooflines(results["cases"]))
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     if options.plot:

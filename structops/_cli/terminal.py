@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def show(title: str, table: Table) -> None:
-    """Prints a table whose first row holds the headings."""
+    """Prints a table whose first row holds the headings. With no other row, only its title."""
+    if len(table) == 1:
+        print(title)
+        return
     columns = [rich.table.Column(heading, overflow="fold") for heading in table[0]]
     drawn = rich.table.Table(*columns, title=title, title_justify="left", box=rich.box.SIMPLE_HEAD)
     for cells in table[1:]:

@@ -20,7 +20,7 @@ def find(family, table, label):
 @pytest.mark.parametrize("family", families())
 def test_a_family_has_distinct_cases_for_each_device(family, device):
     cases = cases_of(family, device)
-    assert {case.device for case in cases} == {device}
+    assert {case.device for case in cases} <= {device}
     assert len({(case.table, case.label) for case in cases}) == len(cases)
 
 

@@ -1,4 +1,4 @@
-"""The registration helper, on toy operators whose gradients are not autograd's."""
+"""The registration helper, on dummy operators whose gradients are not autograd's."""
 
 import shutil
 from functools import partial
@@ -21,13 +21,15 @@ X = torch.tensor([-2.0, 0.0, 0.5], dtype=torch.float64)
 @pytest.fixture(scope="module")
 def smooth_abs(tmp_path_factory):
     """|x|, with the gradient tanh(x), and kernels of its own."""
-    root = shutil.copytree(Path(__file__).parent / "csrc", tmp_path_factory.mktemp("toy") / "csrc")
-    shutil.copytree(Target("toy").root / "common", root / "common")
+    root = shutil.copytree(
+        Path(__file__).parent / "csrc", tmp_path_factory.mktemp("dummy") / "csrc"
+    )
+    shutil.copytree(Target("dummy").root / "common", root / "common")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loader, "Target", partial(Target, root=root))
-        loader.load("toy")
+        loader.load("dummy")
     return register(
-        "toy::toy_abs(Tensor x) -> Tensor",
+        "dummy::dummy_abs(Tensor x) -> Tensor",
         shape=lambda x: [(x.shape, x.dtype)],
         derivation=torch.abs,
         backward=lambda g, x, needs: (g * x.tanh(),),
@@ -78,12 +80,12 @@ def test_second_order_differentiates_its_own_gradient(smooth_abs, outer, inner, 
 
 
 def test_its_kernels_run(smooth_abs):
-    assert kernels_run_by(lambda: by_backward(smooth_abs, X)) == ["toy_abs", "toy_abs_vjp"]
+    assert kernels_run_by(lambda: by_backward(smooth_abs, X)) == ["dummy_abs", "dummy_abs_vjp"]
 
 
 def test_an_error_in_a_kernels_thread_keeps_its_message(smooth_abs):
     with threads(2), pytest.raises(RuntimeError, match="a job's own words"):
-        torch.ops.structops_cpu.toy_fail(X)
+        torch.ops.structops_cpu.dummy_fail(X)
 
 
 def polar_backward(d_r, d_scaled, x, y, gain, r, scaled, *, needs):
@@ -97,7 +99,7 @@ def polar_jvp(dx, dy, x, y, gain, r, scaled):
 
 
 POLAR = {
-    "schema": "toy_polar(Tensor x, Tensor? y, float gain) -> saved (Tensor, Tensor)",
+    "schema": "dummy_polar(Tensor x, Tensor? y, float gain) -> saved (Tensor, Tensor)",
     "shape": lambda x, y, gain: [(x.shape, x.dtype)] * 2,
     "derivation": lambda x, y, gain: ((x * x + (0 if y is None else y * y)).sqrt(), x * gain),
     "backward": polar_backward,
@@ -137,7 +139,7 @@ def test_a_jvp_needs_a_backward():
 
 
 @pytest.mark.parametrize(
-    "schema", ["toy", "toy(Tensor) -> Tensor", "toy(shape_onyl Tensor x) -> Tensor"]
+    "schema", ["dummy", "dummy(Tensor) -> Tensor", "dummy(shape_onyl Tensor x) -> Tensor"]
 )
 def test_a_malformed_schema_is_refused(schema):
     with pytest.raises(ValueError, match=r"^schema"):
@@ -150,7 +152,7 @@ def test_the_schema_says_what_the_backward_gets():
         return 2 * g, None
 
     double = register(
-        "toy_double(shape_only Tensor x, non_differentiable Tensor offset) -> Tensor",
+        "dummy_double(shape_only Tensor x, non_differentiable Tensor offset) -> Tensor",
         shape=lambda x, offset: [(x.shape, x.dtype)],
         derivation=lambda x, offset: 2 * x + offset,
         backward=backward,

@@ -1,4 +1,4 @@
-// The kernels of a toy family: |x| for float64, whose gradient is by design tanh(x).
+// The kernels of a dummy family: |x| for float64, whose gradient is by design tanh(x).
 #include "common/binding/operator.h"
 
 #include <cmath>
@@ -21,12 +21,12 @@ Tensor elementwise(const Tensor& first, const Tensor& second, F f) {
 Tensor forward(Tensor x) {
   return elementwise(x, x, [](double value, double) { return std::abs(value); });
 }
-STRUCTOPS_BIND(forward, "toy_abs", "(Tensor x) -> Tensor");
+STRUCTOPS_BIND(forward, "dummy_abs", "(Tensor x) -> Tensor");
 
 Tensor backward(Tensor grad, Tensor x, int64_t) {
   return elementwise(grad, x, [](double g, double value) { return g * std::tanh(value); });
 }
-STRUCTOPS_BIND(backward, "toy_abs_vjp", "(Tensor grad, Tensor x, int needs) -> Tensor");
+STRUCTOPS_BIND(backward, "dummy_abs_vjp", "(Tensor grad, Tensor x, int needs) -> Tensor");
 
 Tensor fail(Tensor x) {
   Device(x).executor().run(4, [](int64_t job) {
@@ -34,7 +34,7 @@ Tensor fail(Tensor x) {
   });
   return x;
 }
-STRUCTOPS_BIND(fail, "toy_fail", "(Tensor x) -> Tensor");
+STRUCTOPS_BIND(fail, "dummy_fail", "(Tensor x) -> Tensor");
 
 }  // namespace
 }  // namespace structops
