@@ -75,12 +75,22 @@ def sanitized():
     return "-fsanitize=address" in os.environ.get("STRUCTOPS_CXXFLAGS", "")
 
 
+def cache_folder():
+    return next(filter(is_writable, cache_folders()))
+
+
 class EmulatingCompiler(Compiler):
     def compiling(self, target, source):
         *command, _, _ = super().compiling(target, source)
         if source.suffix == ".cu":
             command += ["-x", "c++", "-O1"] + ["-fsanitize=thread"] * (not sanitized())
-        return [*command, "-I", EMULATOR, "-c", source]
+        command += [f"-fmacro-prefix-map={target.root}=csrc", "-I", EMULATOR, "-c", source]
+        if sanitized():
+            return command  # its reports need the true line numbers
+        # A planted bug changes few of a family's files, and none of the emulator's.
+        objects = cache_folder() / re.sub(r"\W+", "_", f"objects of {self.version}")
+        objects.mkdir(exist_ok=True)
+        return ["bash", EMULATOR.with_name("reuse_object.sh"), objects, *command]
 
 
 @cache
@@ -90,7 +100,7 @@ def library(family, root=None):
     target = EmulatedTarget(family, variant, root or Target(family).root)
     host = find_compiler("g++")  # races.cpp answers the calls that GCC inserts
     compiler = EmulatingCompiler(host.command, host.version)
-    folder = root or next(filter(is_writable, cache_folders()))
+    folder = root or cache_folder()
     recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
     name = f"{library_name(target, compiler)}{recipe}"
     path = obtain_library(folder, name, lambda private: compile_library(target, compiler, private))

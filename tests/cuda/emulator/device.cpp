@@ -26,7 +26,8 @@ Running running;
 
 namespace {
 
-constexpr unsigned kWarp = 32, kMostThreads = 1024, kStackBytes = 128 << 10;
+constexpr unsigned kWarp = 32, kMostThreads = 1024;
+constexpr unsigned kStackBytes = (128 << 10) + 320;  // so that the tops share no cache set
 constexpr size_t kSharedWithoutAsking = 48 << 10;
 
 enum class Stop { kShuffle, kBarrier, kDone, kFailed };

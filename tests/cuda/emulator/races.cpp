@@ -6,6 +6,7 @@
 //
 // Two accesses to one place, in one launch, race if they come from different threads, are not both
 // reads or both atomic, and no barrier of a common block lies between them.
+#include <algorithm>
 #include <array>
 #include <unordered_map>
 
@@ -14,11 +15,17 @@
 namespace emulator {
 namespace {
 
-struct Visit {
-  uint32_t block, barriers;
-  uint16_t thread;
-  bool made, atomic;
-};
+// One word, as there are three for every two bytes that a launch touches. From the top: the block,
+// the barriers that it has passed, the thread, and whether the access is atomic. Zero is no visit.
+using Visit = uint64_t;
+constexpr int kBlockShift = 33, kBarrierShift = 12, kThreadShift = 2;
+constexpr Visit kAtomic = 2, kMade = 1;
+
+Visit visit_now(Access access) {
+  if (running.barriers >> (kBlockShift - kBarrierShift)) fail("too many barriers to tell apart");
+  return Visit{running.block} << kBlockShift | Visit{running.barriers} << kBarrierShift |
+         running.thread << kThreadShift | (access == Access::kAtomic) * kAtomic | kMade;
+}
 
 // The last write, and two reads: the later one may be the next writer's own.
 struct History {
@@ -28,29 +35,46 @@ struct History {
 constexpr uintptr_t kGrain = 2, kPageBytes = 1024;
 using Page = std::array<History, kPageBytes / kGrain>;
 std::unordered_map<uintptr_t, Page> pages;
-uintptr_t last_number;
-Page* last_page;
+std::array<std::pair<uintptr_t, Page*>, 256> recent_pages;
 
-History& history_of(uintptr_t address) {
-  if (!last_page || address / kPageBytes != last_number) {
-    last_page = &pages[last_number = address / kPageBytes];
-  }
-  return (*last_page)[address % kPageBytes / kGrain];
+Page& page_of(uintptr_t address) {
+  const uintptr_t number = address / kPageBytes;
+  auto& recent = recent_pages[number % recent_pages.size()];
+  if (!recent.second || recent.first != number) recent = {number, &pages[number]};
+  return *recent.second;
 }
 
-bool concurrent(const Visit& earlier, const Visit& now, bool shared) {
-  if (!earlier.made) return false;
-  if (earlier.block != now.block) return !shared;  // each block has shared memory of its own
-  return earlier.thread != now.thread && earlier.barriers == now.barriers;
+inline bool concurrent(Visit earlier, Visit now, bool shared) {
+  if (!earlier) return false;
+  const Visit changed = earlier ^ now;
+  if (changed >> kBlockShift) return !shared;  // each block has shared memory of its own
+  return changed >> kThreadShift && !(changed >> kBarrierShift);
 }
 
-void require_ordered(const Visit& earlier, const Visit& now, bool shared) {
-  if (!concurrent(earlier, now, shared) || (earlier.atomic && now.atomic)) return;
-  const auto name = [](const Visit& visit) {
-    return "thread " + std::to_string(visit.thread) + " of block " + std::to_string(visit.block);
+[[noreturn, gnu::noinline]] void report_race(Visit earlier, Visit now, bool shared) {
+  const auto name = [](Visit visit) {
+    return "thread " + std::to_string(visit % (1 << kBarrierShift) >> kThreadShift) + " of block " +
+           std::to_string(visit >> kBlockShift);
   };
   fail(std::string("data race in ") + (shared ? "shared" : "global") + " memory between " +
        name(earlier) + " and " + name(now));
+}
+
+inline void require_ordered(Visit earlier, Visit now, bool shared) {
+  if (concurrent(earlier, now, shared) && !(earlier & now & kAtomic)) {
+    report_race(earlier, now, shared);
+  }
+}
+
+inline void record(History& history, Visit now, bool shared, Access access) {
+  require_ordered(history.write, now, shared);
+  if (access == Access::kRead) {
+    if (concurrent(history.reads[0], now, shared)) history.reads[1] = history.reads[0];
+    history.reads[0] = now;
+  } else {
+    for (const Visit read : history.reads) require_ordered(read, now, shared);
+    history.write = now;
+  }
 }
 
 void count(uintptr_t address, size_t bytes, Access access) {
@@ -79,24 +103,19 @@ void note_access(const void* pointer, size_t bytes, Access access) {
   }
   if (!shared) count(address, bytes, access);
   if (!emulator_state.finds_races) return;
-  const Visit now{running.block, running.barriers, static_cast<uint16_t>(running.thread), true,
-                  access == Access::kAtomic};
-  for (uintptr_t grain = address; grain < address + bytes; grain += kGrain) {
-    History& history = history_of(grain);
-    require_ordered(history.write, now, shared);
-    if (access == Access::kRead) {
-      if (concurrent(history.reads[0], now, shared)) history.reads[1] = history.reads[0];
-      history.reads[0] = now;
-    } else {
-      for (const Visit& read : history.reads) require_ordered(read, now, shared);
-      history.write = now;
+  const Visit now = visit_now(access);
+  for (uintptr_t at = address, end = address + bytes; at < end;) {
+    Page& page = page_of(at);
+    for (const uintptr_t stop = std::min(end, (at | (kPageBytes - 1)) + 1); at < stop;
+         at += kGrain) {
+      record(page[at % kPageBytes / kGrain], now, shared, access);
     }
   }
 }
 
 void forget_accesses() {
   pages.clear();
-  last_page = nullptr;
+  recent_pages = {};
 }
 
 // A GPU faults on a load or store that is not aligned to its size.
