@@ -1,8 +1,10 @@
 """Checks the rendered site: links, mathematics, outputs, remote assets, and the reference."""
 
+import gc
 import re
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -16,8 +18,15 @@ ASSETS = "[src], link[href], object[data]"
 REMOTE_STYLE = re.compile(r"""(?:url\(|@import)\s*["']?(?:https?:)?//[^\s"')]*""")
 
 
-def broken_links(site: Path, path: Path, pages: dict[Path, BeautifulSoup]) -> Iterator[str]:
-    for tag in pages[path].select(f"a[href], {ASSETS}"):
+@cache  # every page repeats the sidebar's links
+def resolved(folder: Path, link: str) -> Path:
+    return (folder / unquote(link).lstrip("/")).resolve()
+
+
+def broken_links(
+    site: Path, path: Path, page: BeautifulSoup, anchors: dict[Path, set[str]]
+) -> Iterator[str]:
+    for tag in page.select(f"a[href], {ASSETS}"):
         link = tag.get("href") or tag.get("src") or tag.get("data") or ""
         url = urlsplit(link)
         if url.netloc and tag.name != "a":
@@ -25,11 +34,11 @@ def broken_links(site: Path, path: Path, pages: dict[Path, BeautifulSoup]) -> It
         if url.scheme or url.netloc:
             continue
         folder = site if url.path.startswith("/") else path.parent
-        target = (folder / unquote(url.path).lstrip("/")).resolve() if url.path else path
+        target = resolved(folder, url.path) if url.path else path
         anchor = unquote(url.fragment)
         if not target.exists() or target.suffix == ".ipynb":
             yield f"broken link {link}"
-        elif anchor and target in pages and not pages[target].find(id=anchor):
+        elif anchor and target in anchors and anchor not in anchors[target]:
             yield f"broken anchor {link}"
 
 
@@ -53,8 +62,9 @@ def faults(site: Path) -> Iterator[str]:
     """A line for each thing that is wrong with the site in this folder."""
     site = site.resolve()
     pages = {path: BeautifulSoup(path.read_bytes(), "html.parser") for path in site.rglob("*.html")}
+    anchors = {path: {tag["id"] for tag in page.find_all(id=True)} for path, page in pages.items()}
     for path, page in pages.items():
-        found = [*broken_links(site, path, pages), *bad_text(page)]
+        found = [*broken_links(site, path, page, anchors), *bad_text(page)]
         yield from (f"{path.relative_to(site)}: {fault}" for fault in found)
     for path in [*pages, *site.rglob("*.css")]:
         for found in REMOTE_STYLE.findall(path.read_text(encoding="utf-8")):
@@ -64,4 +74,5 @@ def faults(site: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
+    gc.disable()  # every page is kept to the end
     sys.exit("\n".join(faults(Path(sys.argv[1]))) or None)
