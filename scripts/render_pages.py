@@ -6,6 +6,7 @@ exported cells, which here are the derivations. With --readme, writes README.md 
 
 import ast
 import base64
+import gc
 import multiprocessing.connection
 import multiprocessing.context
 import os
@@ -28,6 +29,7 @@ NOTEBOOKS, PAGES = ROOT / "nbs", ROOT / "docs"
 DIRECTIVE = re.compile(r"^#\s*\| *([\w-]+)(:?).*\n?", re.MULTILINE)
 # Starting a process polls all others. If two threads read one's exit code, the second gets 255.
 EXIT_CODES = threading.Lock()
+SLOW_IMPORTS = "torch._dynamo gpytorch matplotlib.pyplot execnb.shell nbdev.config nbformat yaml"
 
 
 def only_imports(source: str) -> bool:
@@ -62,6 +64,7 @@ def executed(path: Path, cuda: bool = False) -> list[nbformat.NotebookNode]:
 
 
 def write_page(path: Path) -> None:
+    gc.freeze()  # or each collection would go through all that was imported
     first, *cells = executed(path, torch.cuda.is_available())
     title, description = re.fullmatch(r"# (.+)\n+> (.+)", first.source).groups()
     front = yaml.safe_dump({"title": title, "description": description}, allow_unicode=True)
@@ -110,7 +113,7 @@ def write_all_pages() -> None:
     shutil.rmtree(PAGES, ignore_errors=True)
     paths = [path for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "matplotlib", "execnb.shell", "nbdev.config"])
+    context.set_forkserver_preload(SLOW_IMPORTS.split())
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         list(pool.map(partial(in_own_process, context), sorted(paths)))
 
