@@ -19,11 +19,12 @@ def build(cuda_version, link_flags, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("family", families())
-def test_it_compiles_cleanly_and_loads(family, build):
+@pytest.mark.parametrize("architecture", [pytest.param("sm80", marks=pytest.mark.full), "sm90"])
+def test_it_compiles_cleanly_and_loads(family, architecture, build):
     code = f"""
 import torch
 from structops._testing.table import rows_of
-torch.ops.load_library({str(build(CudaTarget(family, "sm80_sm90")))!r})
+torch.ops.load_library({str(build(CudaTarget(family, architecture)))!r})
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 names = [name for row in rows_of({family!r}) for name in row.kernels]
 print(all(has_kernel(f"structops_cuda::{{name}}", "CUDA") for name in names))
