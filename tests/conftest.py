@@ -1,12 +1,16 @@
+import gc
 import os
 from contextlib import nullcontext
 from importlib.util import find_spec
 
 import pytest
 from emulation import emulated
-from support import GPU
+from support import GPU, threads
 
 import structops
+
+# Or Inductor builds and runs a trial program for each instruction set that the CPU has.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, Phase, settings
@@ -24,11 +28,24 @@ if find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected lives to the end, so the garbage collector may pass it by."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The derivation under the emulator would only repeat the derivation on the CPU."""
     for item in items:
-        if "emulated" in item.name and item.get_closest_marker("full_on_emulator"):
+        slow = "emulated" in item.name and item.get_closest_marker("full_on_emulator")
+        if slow or item.get_closest_marker("huge"):
             item.add_marker(pytest.mark.full)
 
     def repeats(item):
@@ -58,6 +75,13 @@ def fresh_inductor_cache(tmp_path_factory):
 def native_unless_told_otherwise():
     """A kernel that cannot be built fails the tests, instead of the fallback passing them."""
     with structops.backend("native"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def one_thread_above_the_kernels(request):
+    """These folders have no kernels, and their matrices are too small to gain by more threads."""
+    with threads(1) if request.path.parent.name in ("gp", "models") else nullcontext():
         yield
 
 

@@ -154,7 +154,8 @@ def threads(count):
 
 def environment(device="cpu", **changes):
     """This process's environment with the default back end, GPUs only for `"cuda"`, and changes."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    folders = str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(filter(None, folders))
     merged = os.environ | {"STRUCTOPS_BACKEND": None, "PYTHONPATH": path}
     if device != "cuda":
         merged |= {"CUDA_VISIBLE_DEVICES": "", "TORCH_CUDA_ARCH_LIST": None}

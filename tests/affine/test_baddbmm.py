@@ -161,7 +161,7 @@ def test_scales_must_suit_the_dtype():
             baddbmm(A, A, A, **{name: 1j})
 
 
-@pytest.mark.full
+@pytest.mark.huge
 def test_offsets_past_2_to_the_31():
     count, (A, B) = 2**31 // 256 + 3, Source().randn(2, 16, 16)
     input = torch.arange(count).remainder(7).float()[:, None, None]

@@ -126,7 +126,7 @@ def test_the_legacy_module():
             LegacyAffineGrid(*args)
 
 
-@pytest.mark.full
+@pytest.mark.huge
 def test_offsets_past_2_to_the_31():
     theta = Source().randn(2**31 // (2 * 256 * 256) + 3, 2, 3).requires_grad_()
 

@@ -133,7 +133,7 @@ def test_a_layer_past_its_limits(sizes):
         IndexLinear(*sizes)
 
 
-@pytest.mark.full
+@pytest.mark.huge
 def test_a_table_past_2_to_the_31():
     words, randn = 2**31 // 1024 + 9, Source(torch.bfloat16).randn
     W, x = torch.empty(words, 1024, dtype=torch.bfloat16), randn(3, 1024)

@@ -8,7 +8,7 @@ import structops
 from structops._testing.rows import Source
 
 
-@pytest.mark.full
+@pytest.mark.huge
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_offsets_past_2_to_the_31(where):
     source = Source(device=where)

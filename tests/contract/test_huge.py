@@ -12,7 +12,7 @@ from structops.runtime.rules import as_tuple
 PERIOD = 7  # a wrapped offset lands on a different sample
 
 
-@pytest.mark.full
+@pytest.mark.huge
 @each_row_on(*HARDWARE, rows=[row for row in OPERATORS if row.huge])
 def test_offsets_past_2_to_the_31(row):
     small = row.huge(Source(torch.bfloat16, batch=(1, PERIOD)))

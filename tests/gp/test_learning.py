@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from functools import cache
 
 import numpy as np
 import pytest
@@ -209,20 +210,23 @@ def test_values_left_from_other_units_do_no_harm():
     assert second + len(y) * math.log(1e-5) > first - 0.01
 
 
-@pytest.mark.parametrize("start", [1.0, 1.03, None])
-def test_period_beside_a_trend(start):
+@cache
+def fitted_beside_a_trend(period, free):
     x = torch.linspace(1958, 1995, 200, dtype=torch.float64)[:, None]
     t = x[:, 0] - 1977
     y = 1.3 * t + 0.012 * t**2 + 3 * (2 * math.pi * t).sin()
     y += 0.3 * torch.randn(200, generator=torch.Generator().manual_seed(0))
-    found = []
-    for period, free in [(1.0, False), (start, True)]:
-        cycle = PeriodicKernel().initialize(**{"period_length": period} if period else {})
-        cycle.raw_period_length.requires_grad_(free)
-        trend = ScaleKernel(RBFKernel().initialize(lengthscale=30.0))
-        found.append(fit(trend + ScaleKernel(cycle), x, y).log_marginal_likelihood())
+    cycle = PeriodicKernel().initialize(**{"period_length": period} if period else {})
+    cycle.raw_period_length.requires_grad_(free)
+    trend = ScaleKernel(RBFKernel().initialize(lengthscale=30.0))
+    return cycle, fit(trend + ScaleKernel(cycle), x, y).log_marginal_likelihood()
+
+
+@pytest.mark.parametrize("start", [1.0, 1.03, None])
+def test_period_beside_a_trend(start):
+    cycle, likelihood = fitted_beside_a_trend(start, True)
     assert abs(cycle.period_length - 1) < 1e-3
-    assert found[1] > found[0] - 0.01
+    assert likelihood > fitted_beside_a_trend(1.0, False)[1] - 0.01
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def test_one_copy_or_many(sizes, ordered, order):
     assert (state.atomics == 0) == ordered
 
 
-@pytest.mark.full
+@pytest.mark.huge
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_offsets_past_2_to_the_31(where):
     size, columns = 2**21 + 5, 2**10

@@ -129,7 +129,7 @@ def test_a_vanishing_gradient_ends_at_zero():
     assert torch.autograd.grad(run_layer(a)[0][-1], h)[0] == 0
 
 
-@pytest.mark.full
+@pytest.mark.huge
 @pytest.mark.parametrize(("inputs", "H"), [(1, 16), (256, 1)], ids=["reserve", "input"])
 def test_offsets_past_2_to_the_31(inputs, H):
     """Only the last two steps are live. They lie past the end of 32-bit offsets."""

@@ -12,6 +12,9 @@ import pytest
 from packaging.requirements import Requirement
 from support import ROOT, environment, python
 
+from structops.runtime.loader import locate
+from structops.runtime.toolchain import Target, families
+
 USE = """
 import importlib.util, torch, structops
 assert not importlib.util.find_spec("nbdev")
@@ -111,7 +114,8 @@ def test_the_wheel_works_with_only_its_declared_dependencies(dist, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_pip_installs_it_into_a_fresh_environment(kind, source, dist, tmp_path):
+def test_pip_installs_it_into_a_fresh_environment(kind, source, dist, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # pip will compile nothing
     if kind == "git":
         clone = shutil.copytree(source, tmp_path / "repository")
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", clone]
@@ -127,6 +131,10 @@ def test_pip_installs_it_into_a_fresh_environment(kind, source, dist, tmp_path):
         what = ["--find-links", dist, refused, "structops", "structops"]
     venv, torch = tmp_path / "venv", importlib.metadata.version("torch").partition("+")[0]
     install(venv, "--no-compile", f"torch=={torch}", *what)
+    # Libraries are named by their sources. So these are built again only if the copies differ.
+    (tmp_path / "cache").mkdir()
+    for family in set(families()) - {"piecewise"}:
+        shutil.copy(locate(Target(family)), tmp_path / "cache")
     check_installed(venv, tmp_path)
     if kind == "wheel":
         check_without_a_compiler(venv, tmp_path)

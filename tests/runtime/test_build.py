@@ -30,6 +30,7 @@ def isolated(folder, **changes):
         "STRUCTOPS_BACKEND": "native",
         "STRUCTOPS_CACHE_DIR": folder / "cache",
         "STRUCTOPS_PREBUILT_DIR": folder / "prebuilt",
+        "STRUCTOPS_CXXFLAGS": "-O0",  # these tests are of the loader, and build many times
     }
     return environment(**settings | changes)
 
@@ -180,7 +181,8 @@ def test_with_a_read_only_cache_and_home_it_builds_in_a_private_folder(
 
 def test_a_changed_source_is_built_again_even_in_a_path_with_spaces(built, tmp_path):
     home = tmp_path / "my $project's: files"
-    package = shutil.copytree(Path(structops.__file__).parent, home / "structops")
+    ignored = shutil.ignore_patterns("__pycache__")  # which other processes write to
+    package = shutil.copytree(Path(structops.__file__).parent, home / "structops", ignore=ignored)
     cache = shutil.copytree(built, home / "cache")
     before = python("-c", USE, env=isolated(home), cwd=home)
     assert before.stderr == ""  # the key does not depend on where the sources are

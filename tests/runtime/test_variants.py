@@ -87,7 +87,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(kernels):
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
         "HYPOTHESIS_EXAMPLES": os.environ.get("HYPOTHESIS_EXAMPLES", examples),
     }
-    run_tests("-m", "fuzz", "-k", kernels, **settings)
+    run_tests("-m", "fuzz", "-k", kernels, "--numprocesses=2", "--dist=worksteal", **settings)
 
 
 @pytest.mark.full

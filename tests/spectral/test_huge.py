@@ -7,7 +7,7 @@ from support import assert_agree
 import structops
 
 
-@pytest.mark.full
+@pytest.mark.huge
 @pytest.mark.parametrize(
     ("function", "n"),
     [(structops.eigh, 8), (lambda M: [structops.power_iteration(M, M[..., 0], 2)], 32)],
