@@ -7,6 +7,9 @@ CXX_SOURCES := $(wildcard structops/csrc/*/*.* structops/csrc/common/*/* tests/*
 
 # Test processes share the cores, so their idle threads must sleep rather than spin.
 SHARING := OMP_WAIT_POLICY=passive
+# They free and allocate large tensors all the time, so malloc keeps up to 1 GB for the next.
+SHARING += MALLOC_MMAP_THRESHOLD_=500000000 MALLOC_TRIM_THRESHOLD_=1000000000
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
 ifeq ($(shell command -v quarto),)
 QUARTO_READY := .quarto-env/bin/quarto
@@ -21,17 +24,19 @@ demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
 # One run of the notebooks is both their test and the source of the site's pages.
+# Several run at once, on a thread each.
 notebooks: $(READY)
-	$(SHARING) $(BIN)/python scripts/render_pages.py
+	$(SHARING) OMP_NUM_THREADS=1 $(BIN)/python scripts/render_pages.py
 
 test: notebooks
 	$(SHARING) $(BIN)/nbdev_test --path nbs/index.ipynb
-	$(SHARING) $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(SHARING) $(BIN)/pytest -q $(PARALLEL)
 
-# One at a time: some of these need most of the memory.
+# The huge tests run alone, as each needs most of the memory.
 test-full: test
-	$(SHARING) $(BIN)/nbdev_test
-	$(BIN)/pytest -q -m full
+	$(SHARING) OMP_NUM_THREADS=1 $(BIN)/nbdev_test
+	$(SHARING) $(BIN)/pytest -q $(PARALLEL) -m "full and not huge"
+	$(BIN)/pytest -q -m huge
 
 # After editing a notebook: format it, strip its outputs, and write the package and the README.
 export: $(READY)
