@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import os
 import re
-import shlex
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -51,6 +50,7 @@ class EmulatedTarget(CudaTarget):
     """The variant names the operators' namespace, so that several can be loaded together."""
 
     variant: str = "emulated"
+    variable = "STRUCTOPS_CXXFLAGS"
 
     def files(self):
         return [*super().files(), *sorted(EMULATOR.iterdir())]
@@ -67,7 +67,6 @@ class EmulatedTarget(CudaTarget):
             "--param=asan-stack=0",  # AddressSanitizer cannot follow those either
             "-D__assert_fail=emulated_assert_fail",  # glibc's, which would abort
             *(f"-Daoti_torch_{name}=emulated_{name}" for name in FAKED),
-            *shlex.split(os.environ.get("STRUCTOPS_CXXFLAGS", "")),
         ]
 
 

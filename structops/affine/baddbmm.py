@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affine_product', 'affine_product_backward', 'baddbmm']
 
-# %% ../../nbs/affine/10_baddbmm.ipynb #a29a7e85
+# %% ../../nbs/affine/10_baddbmm.ipynb #bc03e10e
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from structops.runtime.arguments import (
+    HALF_DTYPES,
     as_float,
     check_alike,
     check_dtypes,
@@ -97,7 +98,7 @@ def _folded(C: Tensor, A: Tensor, B: Tensor, shape: tuple[int, ...], **scales: A
     A, C = A.flatten(0, -2), C.expand(shape).flatten(0, -2)
     return torch.addmm(C, A, B.reshape(B.shape[-2:]), **scales).view(shape)
 
-# %% ../../nbs/affine/10_baddbmm.ipynb #759d3040
+# %% ../../nbs/affine/10_baddbmm.ipynb #7f221a2a
 def _product(
     C: Tensor,
     A: Tensor,
@@ -112,6 +113,7 @@ def _product(
     (*batch, m, n), k, scales = shape, A.shape[-1], {"beta": beta, "alpha": alpha}
     largest = LARGEST_SIDE[int(C.is_cuda)]
     small = m <= largest and k <= largest and n <= largest and not C.is_complex()
+    small = small and not (C.is_cuda and C.dtype in HALF_DTYPES)  # four casts cost more than torch
     # The gradient of a shared factor has a term for each matrix, which may outweigh all the rest.
     whole_A, whole_B = _is_whole(A, batch), _is_whole(B, batch)
     single_A, single_B = whole_B and _is_single(A), whole_A and _is_single(B)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slices', 'scores', 'scores_backward', 'index_linear', 'IndexLinear']
 
-# %% ../../nbs/affine/12_indexed.ipynb #52270967
+# %% ../../nbs/affine/12_indexed.ipynb #670c1bf3
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +28,7 @@ from structops.runtime.arguments import (
     is_readable,
     shape_error,
 )
+from ..runtime.backends import SLOW
 from ..runtime.modules import real_dtype
 from structops.runtime.precision import (
     REAL_DTYPES,
@@ -75,7 +76,7 @@ def scores_backward(
             d_W = _added(d_W, V, j[..., k], own * x.unsqueeze(-2))
     return d_x, d_W, _added(None, V, j, g) if needs[2] else None, None
 
-# %% ../../nbs/affine/12_indexed.ipynb #ba0edd30
+# %% ../../nbs/affine/12_indexed.ipynb #c4a62a7c
 def _check_sizes(input: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor) -> None:
     if weight.dim() != 2:
         raise shape_error("weight", "(words, features)", weight)
@@ -106,13 +107,21 @@ def _at_once(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
     return s if b is None else s + rows_of(b, j)
 
 
+def _has_kernel(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> bool | str:
+    if not (W.numel() and j.numel()):
+        return False
+    # A deterministic backward gives each walker of the picks a copy of the table, in 256 MB.
+    large = W.is_cuda and W.numel() * max(4, W.element_size()) > 32 << 20
+    return SLOW if large and torch.are_deterministic_algorithms_enabled() else True
+
+
 _operator = register(
     "affine::index_linear(Tensor input, Tensor weight, Tensor? bias, Tensor indices) -> Tensor",
     shape=_shape,
     derivation=scores,
     backward=scores_backward,
     check=lambda x, W, b, j: check_indices("indices", j, W.shape[0]),
-    has_kernel=lambda x, W, b, j: W.numel() > 0 and j.numel() > 0,
+    has_kernel=_has_kernel,
     autocast=None,
     onnx=_at_once,
 )

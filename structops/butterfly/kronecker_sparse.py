@@ -6,7 +6,7 @@
 __all__ = ['MOST_STEPS', 'kronecker_sparse', 'kronecker_sparse_backward', 'times_blocks', 'kronecker_sparse_by_blocks',
            'joined_steps', 'multiply_by_blocks', 'ks_multiply']
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #f7cabba3
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #64ac2293
 import math
 
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..runtime.arguments import check_alike, check_dense, check_type, shape_error
+from ..runtime.backends import SLOW
 from ..runtime.internals import in_onnx_export, in_transform
-from ..runtime.precision import as_factors
+from ..runtime.precision import as_factors, product_dtype
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded, written_out
@@ -89,7 +90,7 @@ def multiply_by_blocks(
             columns = times_blocks(blocks, columns)
     return columns.T.reshape(*batch, nstack, n)[..., :output_size]
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #b6c28c32
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #a747687b
 def _product_shape(weight: Tensor, input: Tensor) -> tuple[int, ...]:
     if weight.dim() != 4 or weight.numel() == 0:
         raise shape_error("weight", "(a, b, c, d), all at least 1", weight)
@@ -104,20 +105,31 @@ def _shape(weight: Tensor, input: Tensor) -> list[Spec]:
     return [(_product_shape(weight, input), dtype)]
 
 
+def _has_kernel(weight: Tensor, input: Tensor) -> bool | str:
+    if weight.is_complex() or not weight.is_cuda or weight.dim() != 4 or not weight.numel():
+        return not weight.is_complex()
+    # A GPU's thread has four outputs of eight samples, and walks alone along a block's long side.
+    a, b, c, d = weight.shape
+    threads = a * d * -(-min(b, c) // 4) * -(-input.numel() // (8 * a * c * d))
+    return SLOW if max(b, c) >= 128 and threads < 8192 else True
+
+
 _operator = register(
     "butterfly::ks_multiply(Tensor weight, Tensor input) -> Tensor",
     shape=_shape,
     derivation=kronecker_sparse,
     backward=kronecker_sparse_backward,
-    has_kernel=lambda weight, _: not weight.is_complex(),
+    has_kernel=_has_kernel,
     onnx=kronecker_sparse_by_blocks,
 )
 
-# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #c28e9ebf
+# %% ../../nbs/butterfly/15_kronecker_sparse.ipynb #ba1857eb
 def _torch_is_faster(weight: Tensor) -> bool:
     _, b, c, d = weight.shape
     # A block does b c / (b + c) multiply-adds for each number that it moves.
-    return d == 1 and b * c > 256 * (b + c) if weight.is_cpu else b * c > 32 * (b + c)
+    if weight.is_cpu:
+        return d == 1 and b * c > 256 * (b + c)
+    return b * c > (8 if product_dtype(weight).itemsize == 2 else 32) * (b + c)
 
 
 def _product(weight: Tensor, input: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def families() -> list[str]:
     """The families that have kernels: the folders of `csrc` with a binding."""
     return sorted(path.parent.name for path in _source_root().glob("*/binding.cpp"))
 
-# %% ../../nbs/internals/10_toolchain.ipynb #949e5907
+# %% ../../nbs/internals/10_toolchain.ipynb #24c61098
 @dataclass(frozen=True)
 class Target:
     """One library: a family's CPU kernels. Its `variant` is a vector width."""
@@ -58,7 +58,9 @@ class Target:
     family: str
     variant: str = field(default_factory=vector_width)
     root: Path = field(default_factory=_source_root)
+    machine: str = field(default_factory=platform.machine)
     device: ClassVar[str] = "cpu"
+    variable: ClassVar[str] = "STRUCTOPS_CXXFLAGS"
 
     def files(self) -> list[Path]:
         """Its sources and headers: the family's own, and those that families share."""
@@ -71,6 +73,14 @@ class Target:
 
     def flags(self) -> list[str]:
         """Its compiler flags, apart from paths."""
+        return self.fixed_flags() + self.user_flags()
+
+    def user_flags(self) -> list[str]:
+        """Those that the environment adds."""
+        return shlex.split(os.environ.get(self.variable, ""))
+
+    def fixed_flags(self) -> list[str]:
+        """Those that it has on every machine."""
         return [
             *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden"),
             "-DTORCH_TARGET_VERSION=0x020b000000000000",  # the stable ABI of torch 2.11
@@ -84,7 +94,6 @@ class Target:
             "-ffp-contract=fast",
             "-Wno-psabi",  # about passing wide vectors between functions, which are all inlined
             *WIDTHS[self.variant],
-            *shlex.split(os.environ.get("STRUCTOPS_CXXFLAGS", "")),
         ]
 
     def compiler(self) -> "Compiler":
@@ -102,10 +111,10 @@ class Target:
     def require_runnable(self) -> None:
         """Raises `BuildError` if the library would be of no use on this machine."""
 
-# %% ../../nbs/internals/10_toolchain.ipynb #d5e87dec
+# %% ../../nbs/internals/10_toolchain.ipynb #2df1dd16
 _GET_A_COMPILER = (
     "Install g++ 11 or clang 14, or later, or set CXX to one; "
-    "or ship a library made by `structops build`."
+    "or install a wheel for this platform, which has the kernels built."
 )
 
 
