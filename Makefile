@@ -15,7 +15,7 @@ else
 QUARTO := quarto
 endif
 
-.PHONY: demo notebooks test test-full export lint check-export docs dist guides bench bench-cuda
+.PHONY: demo notebooks test test-full test-dist export lint check-export docs dist guides bench bench-cuda
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
@@ -55,11 +55,17 @@ docs: notebooks $(QUARTO_READY)
 	NOTEBOOKS_HAVE_RUN=1 QUARTO_PYTHON="$(CURDIR)/$(BIN)/python" $(QUARTO) render
 	$(BIN)/python scripts/check_site.py _docs
 
-# The sdist, and the wheel built from it.
-dist: $(READY)
+# The sdist, the pure wheel that is built from it, and that wheel with the kernels of each machine.
+MACHINES ?= x86_64 aarch64
+dist: $(READY) $(if $(filter x86_64 aarch64,$(MACHINES)),.wheel-env/ready)
 	rm -rf dist
 	$(BIN)/python -m build --no-isolation
+	for machine in $(MACHINES); do $(BIN)/python scripts/build_wheels.py $$machine || exit; done
 	$(BIN)/twine check --strict dist/*
+
+# Installs what is in dist/ beside several versions of torch, and checks it with no compiler.
+test-dist: $(READY)
+	$(BIN)/pytest -q -m dist
 
 # Runs the guides at full size, one at a time, and saves what their pages show. Downloads DistilGPT-2.
 guides: $(READY)
@@ -84,3 +90,12 @@ $(READY): pyproject.toml requirements-dev.txt
 .quarto-env/bin/quarto:
 	@command -v micromamba >/dev/null || { echo "make docs needs quarto or micromamba on the PATH"; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.quarto-env" --channel conda-forge quarto=1.9.38
+
+# For the wheels: compilers for both machines, the old C and C++ libraries, nvcc, and an emulator.
+CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
+.wheel-env/ready:
+	$(CONDA) "$(CURDIR)/.wheel-env/gcc" gxx_impl_linux-64=14.3 gxx_impl_linux-aarch64=14.3 \
+	  sysroot_linux-64=2.28 sysroot_linux-aarch64=2.28 cuda-nvcc-impl=12.9 qemu-execve-aarch64
+	$(CONDA) "$(CURDIR)/.wheel-env/gcc8" libstdcxx-devel_linux-64=8.5 libstdcxx-devel_linux-aarch64=8.5
+	$(CONDA) "$(CURDIR)/.wheel-env/arm" --platform linux-aarch64 python=3.11 libstdcxx
+	touch $@

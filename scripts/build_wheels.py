@@ -6,6 +6,7 @@ torch's stable ABI, so its headers are enough, and one wheel serves every torch 
 """
 
 import argparse
+import re
 import shlex
 import shutil
 import subprocess
@@ -35,8 +36,8 @@ MACOS = "14.0"
 LIMIT = 100 * 10**6  # bytes, at PyPI
 
 
-def run(*command: object, **options: object) -> None:
-    subprocess.run(list(map(str, command)), check=True, **options)
+def run(*command: object) -> None:
+    subprocess.run(list(map(str, command)), check=True)
 
 
 def manylinux_compiler(machine: str, folder: Path) -> Compiler:
@@ -80,25 +81,31 @@ def add_libraries(machine: str, package: Path, scratch: Path) -> None:
         shutil.copy(obtain_library(kept, library_name(target, None), build), package / "_prebuilt")
 
 
+def audit(wheel: Path, folder: Path) -> None:
+    """auditwheel names a copy after the oldest system on which every library would load."""
+    options = ["--patcher=none", "--only-plat", *(f"--exclude={n}" for n in TORCH_LIBRARIES)]
+    run(sys.executable, "-m", "auditwheel", "repair", *options, "--wheel-dir", folder, wheel)
+    [audited] = folder.iterdir()
+    if min(map(int, re.findall(r"manylinux_2_(\d+)", audited.name))) > 28:
+        sys.exit(f"{wheel.name} does not keep to its tag: auditwheel calls it {audited.name}.")
+
+
 def make_wheel(machine: str, scratch: Path) -> None:
     [pure], wheel = DIST.glob("*-any.whl"), (sys.executable, "-m", "wheel")
     run(*wheel, "unpack", "--dest", scratch, pure)
     [tree] = scratch.glob("structops-*")
     add_libraries(machine, tree / "structops", scratch)
-    tag = f"macosx_{MACOS.replace('.', '_')}_arm64" if machine == "arm64" else f"linux_{machine}"
+    system = f"macosx_{MACOS.replace('.', '_')}" if machine == "arm64" else "manylinux_2_28"
     [facts] = tree.glob("*.dist-info/WHEEL")
     text = facts.read_text().replace("Purelib: true", "Purelib: false")
-    facts.write_text(text.replace("py3-none-any", f"py3-none-{tag}"))
+    facts.write_text(text.replace("py3-none-any", f"py3-none-{system}_{machine}"))
     run(*wheel, "pack", "--dest-dir", scratch, tree)
     [packed] = scratch.glob("*.whl")
     if packed.stat().st_size > LIMIT:
         sys.exit(f"{packed.name} has {packed.stat().st_size:,} bytes, and PyPI takes {LIMIT:,}.")
-    if machine == "arm64":
-        shutil.copy(packed, DIST)
-    else:  # auditwheel gives the tag only if every library keeps to it
-        options = [f"--plat=manylinux_2_28_{machine}", "--only-plat", f"--wheel-dir={DIST}"]
-        options += [f"--exclude={name}" for name in TORCH_LIBRARIES]
-        run(sys.executable, "-m", "auditwheel", "repair", *options, packed)
+    if machine != "arm64":
+        audit(packed, scratch / "audited")
+    shutil.copy(packed, DIST)
 
 
 if __name__ == "__main__":

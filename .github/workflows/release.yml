@@ -12,30 +12,50 @@ jobs:
   ci:
     uses: ./.github/workflows/ci.yml
 
-  build:
-    runs-on: ubuntu-latest
+  linux:
+    runs-on: ubuntu-24.04
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch without CUDA's libraries
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make dist
+      - uses: mamba-org/setup-micromamba@v3
+      - run: make dist test-dist
       - name: The tag is the package's version
         run: test -f "dist/structops-${GITHUB_REF_NAME#v}.tar.gz"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
-          name: dist
+          name: dist-linux
           path: dist
 
+  macos:
+    runs-on: macos-15
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make dist MACHINES=arm64
+      - name: It works with no compiler
+        working-directory: dist
+        run: pip install ./*arm64.whl && CXX=false STRUCTOPS_BACKEND=native structops check
+      - uses: actions/upload-artifact@v7
+        with:
+          name: dist-macos
+          path: dist/*arm64.whl
+
   publish:
-    needs: [ci, build]
-    runs-on: ubuntu-latest
+    needs: [ci, linux, macos]
+    runs-on: ubuntu-24.04
     environment: pypi
     permissions:
       id-token: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
-          name: dist
+          pattern: dist-*
+          merge-multiple: true
           path: dist
       - uses: pypa/gh-action-pypi-publish@release/v1

@@ -63,6 +63,20 @@ def _scores(device: str, N: int, K: int, E: int, V: int, peers: bool) -> Contend
     return contenders | {name: work(TRAINING, peer, *args) for name, peer in others.items()}
 
 
+def _deterministic_scores(device: str, V: int) -> Contenders:
+    [step] = _scores(device, 2048, 101, 256, V, False).values()
+
+    def run(choice: str) -> Any:
+        torch.use_deterministic_algorithms(True)
+        try:
+            with structops.backend(choice):
+                return step()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return {"structops": partial(run, "native"), "derivation": partial(run, "torch")}
+
+
 def _losses(device: str, name: str) -> Contenders:
     args = Source(device=device).randn(2, 2048, 101).unbind()
     return {"structops": work(TRAINING, getattr(structops, name), *args), "clone": args[0].clone}
@@ -104,6 +118,9 @@ def cases(device: str) -> list[Case]:
     for N in (2048, 20_480):
         table, make = "index_linear, growth and memory", partial(_scores, device, N, K, E, V, False)
         found.append(case(table, str((N, K, E, V)), make, input_bytes=4 * E * (N + V)))
+    for words in (16_000, 50_000, 200_000) * (not on_cpu):  # `auto` passes over the last two
+        table, make = f"index_linear, deterministic, {TRAINING}", _deterministic_scores
+        found.append(case(table, f"V = {words:,}", partial(make, device, words), ("derivation",)))
     for name in ("nce_loss", "sampled_softmax_loss"):
         table = f"Sampled losses, (2048, 101), {TRAINING}"
         found.append(case(table, name, partial(_losses, device, name)))

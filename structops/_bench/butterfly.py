@@ -265,6 +265,14 @@ def _kronecker_sparse_cases(device: str, batch: int) -> list[Case]:
             )
             for rows in (batch // 64, batch, 10 * batch)
         ),
+        *(  # `auto` passes over these
+            case(
+                f"ks_multiply, thin blocks, {TRAINING}",
+                f"{pattern}, batch 8",
+                partial(_kronecker_sparse, TRAINING, device, 8, *pattern),
+            )
+            for pattern in [(1, 16, 4096, 1), (4, 4, 128, 4)] * (device == "cuda")
+        ),
     ]
 
 

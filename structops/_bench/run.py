@@ -5,7 +5,7 @@ does. That keeps three digits, so that peer is checked more loosely.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from structops._bench.timing import race
 from structops._testing.check import relative_error
 from structops.runtime.backends import backend
 from structops.runtime.rules import as_tuple
+from structops.runtime.toolchain import BuildError, find_compiler
 
 
 @contextmanager
@@ -28,12 +29,19 @@ def _tf32() -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
+def _has_compiler() -> bool:
+    """Whether `torch.compile` can work. On a GPU, too, it builds a launcher in C."""
+    with suppress(BuildError):
+        return bool(find_compiler())
+    return False
+
+
 def run_case(case: Case, quick: bool = False) -> dict[str, Any]:
     """Checks and times one case. `quick` takes fewer rounds, and leaves out `torch.compile`."""
     in_tf32 = case.device == "cuda" and "dense" in case.agree
     with backend("native"), _tf32() if in_tf32 else nullcontext():
         contenders = case.contenders()
-        if quick:
+        if quick or not _has_compiler():
             contenders.pop("compiled", None)
         ours = as_tuple(contenders["structops"]())[0].detach()
         for name in filter(contenders.__contains__, case.agree):

@@ -18,7 +18,7 @@ from structops._cli.terminal import progress, show
 from structops._testing.check import check_row
 from structops._testing.machine import devices, machine
 from structops._testing.table import rows_of
-from structops.runtime.backends import current_backend
+from structops.runtime.backends import backend, current_backend
 from structops.runtime.loader import load, prebuild, target_for
 from structops.runtime.toolchain import Target, families, platform_widths
 
@@ -46,7 +46,8 @@ def check(options: argparse.Namespace) -> int:
     for row in progress([(f"{row.title} on {row.device}", row) for row in rows]):
         choice = current_backend()
         native = choice != "torch" and load(row.family, row.device, required=choice == "native")
-        dtype, worst = max(check_row(row), key=lambda result: result[1].share)
+        with backend("native" if native else "torch"):  # `auto` would hide a kernel that is wrong
+            dtype, worst = max(check_row(row, options.quick), key=lambda result: result[1].share)
         failures += not worst.share <= 1
         numbers = f"{worst.error:.1e}", f"{worst.allowed:.1e}", str(dtype).removeprefix("torch.")
         ran, result = "kernel" if native else "derivation", "ok" if worst.share <= 1 else "MISMATCH"

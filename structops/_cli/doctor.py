@@ -21,6 +21,7 @@ from structops.runtime.loader import (
     prebuilt_folder,
     target_for,
 )
+from structops.runtime.selftest import recalled
 from structops.runtime.toolchain import (
     BuildError,
     families,
@@ -80,7 +81,13 @@ def _family(name: str, device: str) -> str:
     if path is None:
         return "not built yet; the first call will build it"
     load(name, device)
-    return f"{'prebuilt' if path.parent == prebuilt_folder() else 'cached'}: {path.name}"
+    found = f"{'prebuilt' if path.parent == prebuilt_folder() else 'cached'}: {path.name}"
+    if device == "cpu":
+        return found
+    verdict = recalled(name, torch.device(device)) or "not run yet"
+    if verdict.startswith("failed"):
+        raise BuildError(f"{found}; self-test {verdict}. Please report this.")
+    return f"{found}; self-test {verdict}"
 
 
 def _examine(topic: str, probe: Callable[[], str]) -> Finding:

@@ -56,7 +56,7 @@ def _count(most: int, text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="structops", description=structops.__doc__)
     parser.add_argument("--version", action="version", version=f"structops {structops.__version__}")
-    parser.set_defaults(run=commands.check, family=None, device=None)
+    parser.set_defaults(run=commands.check, family=None, device=None, quick=False)
     subparsers = parser.add_subparsers(title="commands")
 
     def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         "check", commands.check, "compare every operator with its derivation (the default)"
     )
     check.add_argument("--device", type=_device, help="cpu, cuda or cuda:N; default: both kinds")
+    check.add_argument("--quick", action="store_true", help="leave out the largest samples")
     bench = command("bench", commands.bench, "time the operators against their peers")
     bench.add_argument("--device", type=_device, help="default: cuda if there is a GPU, else cpu")
     bench.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")

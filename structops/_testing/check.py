@@ -258,10 +258,10 @@ def scales_for(dtype: torch.dtype) -> list[float]:
     return [] if dtype == torch.float16 else [1e-6, 1e6]
 
 
-def check_row(row: Row) -> Iterator[tuple[torch.dtype, Verdict]]:
+def check_row(row: Row, quick: bool = False) -> Iterator[tuple[torch.dtype, Verdict]]:
     """The worst verdict in each dtype, as `structops check` reports it.
 
-    Small samples meet the oracle, and larger ones the float64 derivation.
+    Small samples meet the oracle, and larger ones, unless `quick`, the float64 derivation.
     """
     plans = [((), 8), ((2, 3), 64), ((37,), 128), ((5,), 1024), ((35,), 2048)]
     for i, dtype in enumerate(row.dtypes):
@@ -270,4 +270,5 @@ def check_row(row: Row) -> Iterator[tuple[torch.dtype, Verdict]]:
             Source(dtype, *plan, seed=10 * i + j, scale=scale)
             for j, (plan, scale) in enumerate(zip(plans, (1, small, 1, large, 1), strict=True))
         ]
-        yield dtype, worst_of(compare(row, row.sample(s), dense=s.largest <= 128) for s in sources)
+        chosen = [source for source in sources if source.largest <= 128 or not quick]
+        yield dtype, worst_of(compare(row, row.sample(s), dense=s.largest <= 128) for s in chosen)

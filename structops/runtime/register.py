@@ -199,7 +199,7 @@ def _parsed(schema: str) -> tuple[str, str, list[tuple[str, ...]], int]:
         raise ValueError(f"schema must read 'family::name(arguments) -> results', got {schema!r}")
     return match[1] or "", match[2], [m.groups() for m in found if m], match[4].count("Tensor")
 
-# %% ../../nbs/internals/22_register.ipynb #b6b43b36
+# %% ../../nbs/internals/22_register.ipynb #57ff4312
 def register(
     schema: str,
     *,
@@ -207,7 +207,7 @@ def register(
     derivation: Callable[..., Any],
     backward: Callable[..., Gradients] | None = None,
     jvp: Callable[..., Any] | None = None,
-    has_kernel: Callable[..., bool] | None = None,
+    has_kernel: Callable[..., bool | str] | None = None,
     check: Callable[..., None] | None = None,
     onnx: Callable[..., Any] | None = None,
     autocast: Autocast = "product",

@@ -45,7 +45,7 @@ def _in_full_precision(rule: Callable[..., Any], args: Sequence[Any], **options:
     with without_autocast(args):
         return as_tuple(rule(*wide, **options))
 
-# %% ../../nbs/internals/20_rules.ipynb #aa2e5cc9
+# %% ../../nbs/internals/20_rules.ipynb #58ecd8a2
 @dataclass(frozen=True, eq=False)
 class Rules:
     """An operator in pure torch. `tensors` are the positions of its tensor arguments.
@@ -59,7 +59,7 @@ class Rules:
     backward: Callable[..., Gradients] | None
     jvp: Callable[..., Any] | None
     saves_outputs: bool
-    has_kernel: Callable[..., bool] | None = None
+    has_kernel: Callable[..., bool | str] | None = None
     check: Callable[..., None] | None = None
     non_differentiable: tuple[int, ...] = ()
     shape_only: tuple[int, ...] = ()

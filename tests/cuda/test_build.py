@@ -26,7 +26,7 @@ def gpus(monkeypatch):
     pretended = {
         "is_available": lambda: bool(present),
         "device_count": lambda: len(present),
-        "get_device_capability": present.__getitem__,
+        "get_device_capability": lambda i: present[i if isinstance(i, int) else 0],
         "get_device_name": lambda index=0: "A pretended GPU",
         "get_arch_list": lambda: ["sm_75", "sm_90", "compute_120"],
     }

@@ -12,7 +12,14 @@ import pytest
 from support import environment, python
 
 import structops
-from structops.runtime.toolchain import families, find_compiler, platform_widths, vector_width
+from structops.runtime import loader
+from structops.runtime.toolchain import (
+    Target,
+    families,
+    find_compiler,
+    platform_widths,
+    vector_width,
+)
 
 BUILDING = "building the piecewise kernels"
 USE = """
@@ -239,6 +246,35 @@ def test_a_prebuilt_library_needs_no_compiler(tmp_path, empty_path):
     assert not (tmp_path / "cache").exists()
     report = python("-m", "structops", "doctor", env=env, status=1).stdout  # for the other families
     assert "prebuilt: piecewise" in report
+
+
+def test_a_prebuilt_library_serves_any_torch_and_never_other_sources(tmp_path, empty_path):
+    flagged = isolated(tmp_path, STRUCTOPS_CXXFLAGS="-DAT_BUILD_TIME")
+    library = library_of(python("-m", "structops", "build", "piecewise", env=flagged))
+    package = shutil.copytree(Path(structops.__file__).parent, tmp_path / "structops")
+    code = f"import torch; torch.__version__ = type(torch.__version__)('2.99.0')\n{USE}"
+    for flags in (None, "-DANOTHER"):
+        env = isolated(tmp_path, PATH=empty_path, CXX=None, STRUCTOPS_CXXFLAGS=flags)
+        assert library_of(python("-c", code, env=env, cwd=tmp_path)) == library
+    with (package / "csrc/common/executor.h").open("a") as header:
+        header.write("// edited\n")
+    assert "no C++ compiler" in python("-c", USE, env=env, cwd=tmp_path, status=1).stderr
+
+
+def test_flags_that_are_asked_for_come_before_a_prebuilt_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRUCTOPS_PREBUILT_DIR", str(tmp_path))
+    monkeypatch.delenv("STRUCTOPS_CXXFLAGS", raising=False)
+    monkeypatch.setattr(loader, "_from_cache", lambda *_: "a new build")
+
+    def build(folder):
+        (folder / "library.so").touch()
+        return folder / "library.so"
+
+    target = Target("piecewise")
+    prebuilt = loader.obtain_library(tmp_path, loader.library_name(target, None), build)
+    assert loader.locate(target) == prebuilt
+    monkeypatch.setenv("STRUCTOPS_CXXFLAGS", "-g")
+    assert loader.locate(target) == "a new build"
 
 
 @pytest.mark.full
