@@ -82,11 +82,11 @@ def add_libraries(machine: str, package: Path, scratch: Path) -> None:
 
 
 def audit(wheel: Path, folder: Path) -> None:
-    """auditwheel names a copy after the oldest system on which every library would load."""
+    """auditwheel adds to a copy the tag of the oldest system on which every library loads."""
     options = ["--patcher=none", "--only-plat", *(f"--exclude={n}" for n in TORCH_LIBRARIES)]
     run(sys.executable, "-m", "auditwheel", "repair", *options, "--wheel-dir", folder, wheel)
     [audited] = folder.iterdir()
-    if min(map(int, re.findall(r"manylinux_2_(\d+)", audited.name))) > 28:
+    if max(map(int, re.findall(r"manylinux_2_(\d+)", audited.name))) > 28:
         sys.exit(f"{wheel.name} does not keep to its tag: auditwheel calls it {audited.name}.")
 
 
