@@ -119,8 +119,9 @@ def cases(device: str) -> list[Case]:
         table, make = "index_linear, growth and memory", partial(_scores, device, N, K, E, V, False)
         found.append(case(table, str((N, K, E, V)), make, input_bytes=4 * E * (N + V)))
     for words in (16_000, 50_000, 200_000) * (not on_cpu):  # `auto` passes over the last two
-        table, make = f"index_linear, deterministic, {TRAINING}", _deterministic_scores
-        found.append(case(table, f"V = {words:,}", partial(make, device, words), ("derivation",)))
+        table = f"index_linear, deterministic, {TRAINING}"
+        make = partial(_deterministic_scores, device, words)
+        found.append(case(table, f"V = {words:,}", make, ("derivation",)))
     for name in ("nce_loss", "sampled_softmax_loss"):
         table = f"Sampled losses, (2048, 101), {TRAINING}"
         found.append(case(table, name, partial(_losses, device, name)))
