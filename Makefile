@@ -5,8 +5,8 @@ READY := .venv/.installed
 VISION := torchvision==0.28.0 timm # installed apart: tests/vision.py says why
 CXX_SOURCES := $(wildcard structops/csrc/*/*.* structops/csrc/common/*/* tests/*/csrc/*/* tests/cuda/emulator/*)
 
-# Test processes share the cores, so their idle threads must sleep rather than spin.
-SHARING := OMP_WAIT_POLICY=passive
+# Test processes share the cores, so their idle threads must sleep rather than spin. NumPy's cannot.
+SHARING := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 # They free and allocate large tensors all the time, so malloc keeps up to 1 GB for the next.
 SHARING += MALLOC_MMAP_THRESHOLD_=500000000 MALLOC_TRIM_THRESHOLD_=1000000000
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
