@@ -25,6 +25,7 @@ def torchrun(script, **settings):
 @pytest.mark.parametrize("cache", ["warm", pytest.param("cold", marks=pytest.mark.full)])
 def test_shards_give_the_whole_datas_answer(cache, tmp_path):
     empty = dict.fromkeys(["STRUCTOPS_CACHE_DIR", "STRUCTOPS_PREBUILT_DIR"], tmp_path)
+    empty["STRUCTOPS_CXXFLAGS"] = "-O0"  # as every family is built
     result = torchrun(Path(__file__).with_name("worker.py"), **(empty if cache == "cold" else {}))
     assert result.stdout.count("agree") == 2
     if cache == "cold":
