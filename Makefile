@@ -9,7 +9,8 @@ CXX_SOURCES := $(wildcard structops/csrc/*/*.* structops/csrc/common/*/* tests/*
 SHARING := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 # They free and allocate large tensors all the time, so malloc keeps up to 1 GB for the next.
 SHARING += MALLOC_MMAP_THRESHOLD_=500000000 MALLOC_TRIM_THRESHOLD_=1000000000
-PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+# One more worker than there are cores, as tests often wait for a process or a build.
+PARALLEL := --numprocesses $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1) --maxprocesses 4 --dist worksteal
 
 ifeq ($(shell command -v quarto),)
 QUARTO_READY := .quarto-env/bin/quarto

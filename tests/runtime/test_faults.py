@@ -64,7 +64,7 @@ def test_a_failed_allocation_on_a_gpu_is_out_of_memory_unless_the_gpu_is_broken(
         mock.patch("torch.cuda.current_stream", return_value=stream),
         pytest.raises(RuntimeError, match=FAULT if cause else "^CUDA out of memory") as caught,
     ):
-        kernels.forward(x) if long_way else kernels.shortcut("toy", [x], [x], "auto")
+        kernels.forward(x) if long_way else kernels.shortcut("toy", [x], [x], "native")
     assert kernel.call_count == 1
     assert caught.type is (RuntimeError if cause else torch.OutOfMemoryError)
 
