@@ -22,7 +22,7 @@ class Case:
 
     - `contenders()` makes the inputs on `device`, and returns a function to time under each name.
     - `agree` names those whose result (the first, of several) must match ours before any timing.
-    - `headline` puts it in `--quick`, and its table in the plot if it is the first there.
+    - `headline` puts it in `--quick`, and its table in its chapter's overview.
     - `input_bytes`, if set, has our peak memory measured, as a multiple of it. With
       `memory_of`, the unit is that peer's peak instead.
     - `scored` says that each contender returns its error, to be reported.

@@ -1,4 +1,4 @@
-"""What the site shows of the benchmarks, by chapter, from the JSON of `structops bench`."""
+"""What the site and `--plot` show of the benchmarks, from the JSON of `structops bench`."""
 
 import json
 import re
@@ -35,15 +35,16 @@ def _span(ratios: list[float]) -> str:
     return " to ".join(dict.fromkeys(map(times, ends)))
 
 
+def with_mode(case: Result) -> Result:
+    """The case, with its `mode` taken out of its `table` and `label`."""
+    trains = re.search("backward|training step|growth", case["table"] + case["label"])
+    names = {key: _MODE.sub("", case[key]) for key in ("table", "label")}
+    return case | names | {"mode": TRAINING if trains else FORWARD}
+
+
 def read(file: str | Path, chapter: str) -> list[Result]:
-    """A chapter's cases, each with its `mode` taken out of its `table` and `label`."""
-    found = []
-    for case in _load(file)["cases"]:
-        if case["chapter"] == chapter:
-            trains = re.search("backward|training step|growth", case["table"] + case["label"])
-            names = {key: _MODE.sub("", case[key]) for key in ("table", "label")}
-            found.append(case | names | {"mode": TRAINING if trains else FORWARD})
-    return found
+    """A chapter's cases."""
+    return [with_mode(case) for case in _load(file)["cases"] if case["chapter"] == chapter]
 
 
 def _peers(case: Result) -> list[str]:
@@ -69,7 +70,7 @@ def figure(cases: list[Result]) -> Figure:
         marks = [(lead, y + shift) for y, row in rows for kind, lead in row if kind == mode]
         if marks:
             ax.plot(*zip(*marks, strict=True), marker, markersize=5, alpha=0.7, label=mode)
-    every = [lead for row in leads.values() for _, lead in row]
+    every = [1.0, *(lead for row in leads.values() for _, lead in row)]
     ticks = [0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500]
     ax.set(xscale="log", xlabel="speed-up over the fastest peer; in the grey we lose")
     ax.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])

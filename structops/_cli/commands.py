@@ -94,9 +94,9 @@ def bench(options: argparse.Namespace) -> int:
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     if options.plot:
-        from structops._bench.plot import plot  # matplotlib is slow to import
+        from structops._bench.page import figure, with_mode  # matplotlib is slow to import
 
-        plot(results).savefig(options.plot, dpi=150)
+        figure(list(map(with_mode, results["cases"]))).savefig(options.plot, dpi=150)
     return 0
 
 
