@@ -10,7 +10,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
             'structops._bench.models': {},
             'structops._bench.page': {},
             'structops._bench.piecewise': {},
-            'structops._bench.plot': {},
             'structops._bench.recurrent': {},
             'structops._bench.report': {},
             'structops._bench.roofline': {},
