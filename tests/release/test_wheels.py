@@ -41,6 +41,7 @@ def libraries(path):
 def bare(folder, **changes):
     """An environment in which only a prebuilt kernel can run."""
     unset = dict.fromkeys(["PYTHONPATH", "CXX", "STRUCTOPS_PREBUILT_DIR", "STRUCTOPS_CXXFLAGS"])
+    unset["PYTHONDONTWRITEBYTECODE"] = None  # as pip has compiled nothing
     settings = {"PATH": folder / "nothing", "STRUCTOPS_CACHE_DIR": folder / "cache"}
     return environment(STRUCTOPS_BACKEND="native", **unset | settings | changes)
 
