@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from structops._bench import butterfly, gp
-from structops._bench.case import TRAINING
+from structops._bench.case import TRAINING, Case
 from structops._bench.run import run_case
 from structops._bench.table import cases_of
 from structops.runtime.toolchain import families
@@ -69,3 +69,11 @@ def test_both_gaussian_processes_have_one_loss():
 def test_the_terrain_is_split_in_two():
     (x, y), (_, others) = gp.terrain(1000)
     assert x.shape == (1000, 2) and len(y) + len(others) == 344 * 403
+
+
+def test_without_a_compiler_the_compiled_peer_is_left_out(monkeypatch, tmp_path):
+    contenders = {"structops": partial(torch.ones, 3), "compiled": partial(torch.ones, 3)}
+    case = Case("toy", "small", contenders.copy, rounds=3)
+    assert set(run_case(case)["times"]) == {"structops", "compiled"}
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    assert set(run_case(case)["times"]) == {"structops"}

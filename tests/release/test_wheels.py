@@ -67,7 +67,8 @@ def test_one_wheel_serves_every_torch(torch, tmp_path):
         assert "All operators agree" in checked.stdout and " derivation " not in checked.stdout
     env = bare(tmp_path)
     assert "FIX" not in python("-m", "structops", "doctor", env=env, **options).stdout
-    assert "clone" in python("-m", "structops", "bench", "piecewise", env=env, **options).stdout
+    timed = python("-m", "structops", "bench", "affine", "--quick", env=env, **options)
+    assert "affine_grid" in timed.stdout
     python("-c", LOAD_CUDA, env=env, **options)
     assert not list(tmp_path.glob("cache/*.so"))
     shutil.rmtree(venv)
