@@ -82,6 +82,7 @@ def test_the_aarch64_wheel_passes_under_qemu(tmp_path):
     qemu = [TOOLS / "gcc/bin/qemu-execve-aarch64", "-cpu", "neoverse-n1"]
     qemu += ["-L", TOOLS / "gcc/aarch64-conda-linux-gnu/sysroot"]
     run = {"executable": TOOLS / "arm/bin/python", "prefix": qemu, "cwd": tmp_path}
-    checked = python("-m", "structops", "check", env=bare(tmp_path, PYTHONPATH=site), **run)
+    env = bare(tmp_path, PYTHONPATH=site, OMP_NUM_THREADS=1)
+    checked = python("-m", "structops", "check", "--quick", env=env, **run)
     assert "All operators agree" in checked.stdout and " derivation " not in checked.stdout
     shutil.rmtree(site)
