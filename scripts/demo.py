@@ -22,7 +22,7 @@ from structops._bench.recurrent import plain_loop
 from structops._bench.report import duration, times
 from structops._bench.timing import race, seconds_of
 from structops._testing.gp import exact_gp
-from structops.gp import GridGP
+from structops.gp import GridGP, VecchiaGP, vecchia_neighbors
 
 PICTURE = Path("demo.png")
 Work = Callable[[], Sequence[Tensor]]
@@ -206,6 +206,32 @@ def interpolation(ax: Axes) -> str:
         return compete("From the data to the map", ours, stock, "GPyTorch", limit=0.05)
 
 
+def vecchia(ax: Axes) -> str:
+    metres = torch.tensor(cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"]).float()
+    metres = metres[:120, :280]
+    pixels = torch.cartesian_prod(*map(torch.arange, metres.shape))
+    everywhere, heights = pixels * torch.tensor([92.5, 74.5]), metres.flatten()
+    surveyed = (torch.rand(len(heights)) < 0.3) & ((pixels[:, 1] - 140).abs() > 15)
+    x, y = everywhere[surveyed], heights[surveyed]
+    model = VecchiaGP().fit(x, y, progress=False)
+    mean, std = model.predict(everywhere, return_std=True)
+    within = (mean - heights).abs() < 1.96 * (std.square() + model.noise).sqrt()
+    held = within[~surveyed].float().mean().item()
+    require("the intervals' distance from 95%", abs(held - 0.95), 0.04)
+    print(f"  Kriging learns from {len(y):,} raw heights, and simulates a strip that has none.")
+    print(f"  Its 95% intervals hold {held:.0%} of the other heights.")
+    show(ax, mean.view_as(metres), model.sample(everywhere).view_as(metres), cmap="terrain")
+    ax.set(xlabel="a map, which is smooth in the strip without data, and a simulation")
+    given = vecchia_neighbors(x), *(t.item() for t in (model.lengthscale, model.outputscale)), 1.0
+
+    def means(backend: str, x: Tensor) -> Tensor:
+        with structops.backend(backend):
+            return structops.vecchia_conditional(x, x, y - y.mean(), *given)[0]
+
+    ours, plain = (with_gradient(partial(means, name), x) for name in ("native", "torch"))
+    return compete("The conditionals, forward and backward", ours, plain, "plain torch")
+
+
 def affine(ax: Axes) -> str:
     size, identity = (64, 1, 128, 128), torch.eye(2, 3)
     portrait = F.avg_pool2d(photograph().mean(0)[None, None, :512], 4).expand(size)
@@ -275,14 +301,16 @@ FAMILIES = {
     "Interpolation": interpolation,
     "Affine maps": affine,
     "Recurrent layers": recurrent,
+    "Vecchia conditionals": vecchia,
 }
 
 
 def main() -> str | None:
     torch.set_num_threads(threads := min(2, torch.get_num_threads()))
-    print(f"structops {structops.__version__}, in single precision. CPU threads: {threads}.")
-    figure = Figure(figsize=(12, 6.4), layout=ConstrainedLayoutEngine(wspace=0.05, hspace=0.08))
-    for ax, (family, run) in zip(figure.subplots(2, 3).flat, FAMILIES.items(), strict=True):
+    print(f"structops {structops.__version__}. CPU threads: {threads}.")
+    figure = Figure(figsize=(12, 8.6), layout=ConstrainedLayoutEngine(wspace=0.05, hspace=0.08))
+    axes = figure.subplot_mosaic("abc;def;ggg", height_ratios=[1, 1, 0.8]).values()
+    for ax, (family, run) in zip(axes, FAMILIES.items(), strict=True):
         print(f"\n{family}", flush=True)
         torch.manual_seed(0)
         try:

@@ -11,7 +11,16 @@ from typing import Any
 import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
-FIRST = "butterfly", "piecewise", "spectral", "interpolation", "gp", "affine", "recurrent"
+FIRST = (
+    "butterfly",
+    "piecewise",
+    "spectral",
+    "interpolation",
+    "vecchia",
+    "gp",
+    "affine",
+    "recurrent",
+)
 LAST = "models", "guides", "internals"
 
 

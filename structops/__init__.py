@@ -51,6 +51,7 @@ from .spectral.functions import sqrtm as sqrtm
 from .spectral.power import power_iteration_unstable as power_iteration_unstable
 from .spectral.series import power_iteration as power_iteration
 from .spectral.series import power_iteration_once as power_iteration_once
+from .vecchia.conditional import vecchia_conditional as vecchia_conditional
 
 # Importing from a subpackage binds its name here too, and those are not public.
 __all__ = sorted(["nn", "transforms", *(name for name in dir() if callable(globals()[name]))])

@@ -32,6 +32,13 @@ def _grid_gp():
     return GridGP(_rbf(), 8, [(0, 1)]).partial_fit(x, x.sin())
 
 
+def _vecchia_gp():
+    from structops.gp import VecchiaGP
+
+    x = torch.rand(50, 2)
+    return VecchiaGP(num_neighbors=5, ard=True).fit(x, x.sin().sum(1), steps=0)
+
+
 def _grid_kernel():
     from structops.gp import GridInterpolationKernel
 
@@ -72,6 +79,7 @@ CATALOGUE = {
     "VarLSTM": (lambda: nn.VarLSTM(3, 2, **STACK), SEQUENCES),
     "VarSkipGRU": (lambda: nn.VarSkipGRU(3, 2, **STACK), WITH_SKIPS),
     "VarSkipLSTM": (lambda: nn.VarSkipLSTM(3, 2, **STACK), WITH_SKIPS),
+    "VecchiaGP": (_vecchia_gp, _floats(2)),
     "ZCANorm": (lambda: nn.ZCANorm(6, 2), _floats(6, 5)),
 }
 if find_spec("gpytorch"):
@@ -83,6 +91,7 @@ CATALOGUE |= {
     for row in MODULES
     if row.title.split()[0] not in _WRITTEN
 }
+GAUSSIAN_PROCESSES = [name for name in CATALOGUE if name.startswith(("Grid", "Vecchia"))]
 ADAPTED = "OrthogonalButterfly, adapter"
 WITH_STATISTICS = "PCADenoise", "SampledOutput", "ZCANorm"
 

@@ -26,7 +26,7 @@ LAYOUTS = {
     "channels last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 1 else x,
     "unaligned": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
     "conjugated": torch.conj,
-    "negated": lambda x: torch.complex(x, x).conj().imag if x.dtype == torch.float32 else x,
+    "negated": lambda x: torch.complex(x, -x).conj().imag if x.dtype == torch.float32 else x,
 }
-# These repeat values within a sample, or change their sign.
-CHANGING = ("expanded columns", "one number", "negated")
+# These repeat values within a sample.
+CHANGING = ("expanded columns", "one number")

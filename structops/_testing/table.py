@@ -5,7 +5,7 @@ from importlib import import_module
 from structops._testing.rows import ModuleRow, Row
 from structops.runtime.toolchain import families
 
-_FIRST = "butterfly", "piecewise", "spectral", "interpolation"
+_FIRST = "butterfly", "piecewise", "spectral", "interpolation", "vecchia"
 _FILES = [import_module(f"{__package__}.{name}") for name in dict.fromkeys([*_FIRST, *families()])]
 
 OPERATORS: list[Row] = [row for file in _FILES for row in file.OPERATORS]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CoarseSpace', 'coarse_space', 'TwoLevel']
 
-# %% ../../nbs/gp/33_coarse.ipynb #a1001b45
+# %% ../../nbs/gp/33_coarse.ipynb #39c28014
 import math
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -16,8 +16,7 @@ from torch import Tensor
 from .conjugate import conjugate_gradients
 from .deviations import SIMULATIONS, Windowed
 from .grid import Grid, GridPrior, Statistics, coarsening
-from .kriging import Trend, cholesky, with_gradient
-from .stationary import at_lags
+from .kriging import Trend, at_lags, cholesky, with_gradient
 from .toeplitz import grid_lags, multilevel
 
 # %% ../../nbs/gp/33_coarse.ipynb #e7f4461b

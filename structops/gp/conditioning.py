@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_DENSE', 'weighted_statistics', 'ByPoints', 'Solved', 'OnGrid', 'Models', 'Added', 'Process']
 
-# %% ../../nbs/gp/36_conditioning.ipynb #33616315
+# %% ../../nbs/gp/36_conditioning.ipynb #4a355d5e
 import copy
 import itertools
 import math
@@ -19,11 +19,11 @@ from torch import Tensor
 
 from .deviations import Windowed
 from .grid import Grid, GridPosterior, GridPrior, Sparse, Statistics
-from .kriging import Trend, cholesky, whiten
+from .kriging import Trend, at_lags, cholesky, whiten
 from .modes import Basis, Joined, modes_of
 from .posterior import Direct, Factored, InModes
 from .solvers import Limits, on_statistics
-from .stationary import at_lags, in_double
+from .stationary import in_double
 from ..interpolation.products import interp_matmul, interp_t_matmul
 
 # %% ../../nbs/gp/36_conditioning.ipynb #4dc8a99b

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIMULATIONS', 'Local', 'WINDOWS', 'LARGEST_WINDOW', 'Simulated', 'window_kriging', 'Windowed']
 
-# %% ../../nbs/gp/35_deviations.ipynb #8354298d
+# %% ../../nbs/gp/35_deviations.ipynb #97308d7c
 import math
 from collections.abc import Iterator
 from functools import cached_property
@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from .grid import Grid, GridPosterior, GridPrior, Sparse, Statistics, coarsening
-from .kriging import whiten
-from .stationary import at_lags
+from .kriging import at_lags, whiten
 
 # %% ../../nbs/gp/35_deviations.ipynb #21f8089a
 SIMULATIONS = 64

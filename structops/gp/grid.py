@@ -6,7 +6,7 @@
 __all__ = ['Sparse', 'Grid', 'coarsening', 'along', 'flushed', 'settled', 'GridPrior', 'Surroundings', 'seeded_normal',
            'Statistics', 'GridPosterior']
 
-# %% ../../nbs/gp/12_grid.ipynb #4a8a23be
+# %% ../../nbs/gp/12_grid.ipynb #01eece3b
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .kriging import Posterior, Trend, with_gradient
-from .stationary import along_axes, at_lags, separates
+from .kriging import Posterior, Trend, at_lags, with_gradient
+from .stationary import along_axes, separates
 from .toeplitz import convolution, grid_lags, lag_table, multilevel
 from ..interpolation.cubic import cubic_interpolation
 from ..interpolation.products import interp_matmul, interp_t_matmul

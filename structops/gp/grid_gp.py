@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GridGP']
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #933be2c2
+# %% ../../nbs/gp/20_grid_gp.ipynb #a03bcb2b
 import math
 import warnings
 from dataclasses import replace
@@ -16,6 +16,7 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor, nn
 
+from .arguments import as_given, column_names
 from .kriging import Exact, Posterior, Trend
 from .learning import Search, pilot
 from .memory import Memory, Observations
@@ -25,7 +26,7 @@ from ..runtime.arguments import check_integer, check_number, check_type
 from ..runtime.onnx import check_untraced
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #8f020772
+# %% ../../nbs/gp/20_grid_gp.ipynb #faae88ee
 class Conditioned(Memory):
     """A kernel and a noise variance, with the posterior that they and the data give."""
 
@@ -65,7 +66,7 @@ class Conditioned(Memory):
     def _current(self, data: Observations | None = None) -> dict[str, Any]:
         """The plan and, once there is one, the posterior. The lock must be held."""
         buffers = dict(self.named_buffers(recurse=False))
-        seen = [self._mean, *((id(t), t.is_inference() or t._version) for t in buffers.values())]
+        seen = [self._mean, *self._versions()]
         model = [t.tolist() for t in (*self.parameters(), *self.kernel.buffers())]
         for module in self.modules():  # settings, such as a Matérn's nu
             numbers = [v for v in vars(module).values() if isinstance(v, (int, float))]
@@ -102,7 +103,7 @@ class Conditioned(Memory):
                 known["posterior"] = self._plan().posterior(kernel, self.noise)
             return known["posterior"], self.offset.item()
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #39da432a
+# %% ../../nbs/gp/20_grid_gp.ipynb #38e6b181
 @leaf("predict")
 class Predicting(Conditioned):
     """What can be asked of the posterior."""
@@ -125,9 +126,7 @@ class Predicting(Conditioned):
         results = [posterior.mean(flat) + offset]
         if return_std:
             results.append(posterior.variances(flat.detach()).sqrt())
-        dtype = x.dtype if isinstance(x, Tensor) and x.is_floating_point() else torch.float64
-        shaped = [result.view(points.shape[:-1]).to(dtype) for result in results]
-        found = shaped if isinstance(x, Tensor) else [t.numpy(force=True) for t in shaped]
+        found = [as_given(result.view(points.shape[:-1]), x) for result in results]
         return tuple(found) if return_std else found[0]
 
     def forward(self, x: Any, return_std: bool = False) -> Any:
@@ -163,7 +162,7 @@ class Predicting(Conditioned):
             return shown
         return f"{shown}, grid_bounds={self.bounds.tolist() or None}, points={int(self.count)}"
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #dd05960b
+# %% ../../nbs/gp/20_grid_gp.ipynb #9e7cfeb9
 class Learning(Predicting):
     """Takes data in, and learns from them."""
 
@@ -185,7 +184,7 @@ class Learning(Predicting):
         for name, tensor in buffers.items():
             setattr(self, name, tensor)
         if forgetting or self._columns is None:
-            self._columns = list(x.columns) if hasattr(x, "columns") else None
+            self._columns = column_names(x)
 
     def _learn(self, data: Observations, x: Tensor, y: Tensor, steps: int, progress: bool) -> None:
         """`x` and the centred `y` are this process's share of the `data`."""

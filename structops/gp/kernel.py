@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights', 'Axis', 'on_grid', 'weights', 'with_far_points', 'GridInterpolationKernel']
 
-# %% ../../nbs/gp/21_kernel.ipynb #fc00aa1e
+# %% ../../nbs/gp/21_kernel.ipynb #32625de6
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,8 +18,9 @@ from linear_operator import operators, to_linear_operator
 from torch import Tensor
 
 from .arguments import check_bounds, check_sizes
+from .kriging import at_lags
 from .operator import InterpolatedLinearOperator, MultilevelToeplitz
-from .stationary import along_axes, at_lags, check_kernel, separates
+from .stationary import along_axes, check_kernel, separates
 from .strategy import PredictionStrategy, adopt, postponed, predicting_with
 from .toeplitz import lag_table, toeplitz
 from ..interpolation.cubic import MOST_AXES, check_axes, check_inside, cubic_interpolation

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['Bounds', 'add_statistics', 'Observations', 'Buffers', 'Memory']
 
-# %% ../../nbs/gp/92_memory.ipynb #8690df84
+# %% ../../nbs/gp/92_memory.ipynb #3532e185
 import math
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .arguments import as_points, as_targets, check_bounds, check_sizes
+from .arguments import as_points, as_targets, check_bounds, check_columns, check_sizes
 from .grid import Grid, Statistics
 from .kriging import MEANS, Trend
+from .model import Model
 from .neighbours import Neighbourhoods
 from ..interpolation.cubic import check_inside
 from ..runtime.arguments import check_integer, check_total, shape_error
@@ -151,9 +151,9 @@ class Observations:
         beta = torch.linalg.solve(gram[1:, 1:], gram[1:, 0])
         return beta, max(0.0, (gram[0, 0] - gram[0, 1:] @ beta).item() / self.count)
 
-# %% ../../nbs/gp/92_memory.ipynb #fdd1fb26
-class Buffers(nn.Module):
-    """The data's buffers, which stay in float64."""
+# %% ../../nbs/gp/92_memory.ipynb #2014fa82
+class Buffers(Model):
+    """The data's buffers."""
 
     bounds: Tensor
     statistics: Tensor
@@ -166,8 +166,7 @@ class Buffers(nn.Module):
         self, mean: str, bounds: Any, shape: list[int], device: torch.device | str | None
     ) -> None:
         super().__init__()
-        self._mean, self._along_axes, self._lock = mean, False, threading.RLock()
-        self._cache: Any = None
+        self._mean, self._along_axes = mean, False
         like = torch.zeros((), dtype=torch.float64, device=device)
         self.register_buffer("bounds", like.new_tensor(bounds).view(len(bounds), 2))
         self.register_buffer("statistics", like.new_zeros(shape))
@@ -188,29 +187,7 @@ class Buffers(nn.Module):
             added = {"points": (0, dims), "targets": (0,), "offset": ()}
             state |= {prefix + name: like.new_zeros(shape) for name, shape in added.items()}
             state[prefix + "_extra_state"] = torch.tensor([MEANS.index("zero"), True])
-        with self._lock, torch.inference_mode(False):
-            for name, own in list(self.named_buffers(recurse=False)):
-                if isinstance(saved := state.get(prefix + name), Tensor):
-                    setattr(self, name, own.new_zeros(saved.shape))
-            super()._load_from_state_dict(state, prefix, *args)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        parameters = list(self.parameters(recurse=False))
-        own = [*parameters, *(p.grad for p in parameters), *self.buffers(recurse=False)]
-
-        def convert(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            keeps = result.dtype != tensor.dtype and any(tensor is t for t in own)
-            return tensor.to(result.device) if keeps else result
-
-        self._cache = None
-        return super()._apply(convert, *args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": None, "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_lock": threading.RLock()})
+        super()._load_from_state_dict(state, prefix, *args)
 
 # %% ../../nbs/gp/92_memory.ipynb #f79ba47d
 def _checked_sizes(grid_size: Any, dims: int) -> tuple[int, ...]:
@@ -220,7 +197,7 @@ def _checked_sizes(grid_size: Any, dims: int) -> tuple[int, ...]:
     check_total("grid_size", math.prod(sizes) * (7**dims + 2))
     return tuple(sizes)
 
-# %% ../../nbs/gp/92_memory.ipynb #c3c367cc
+# %% ../../nbs/gp/92_memory.ipynb #a3186325
 class Memory(Buffers):
     """`GridGP` without its kernel."""
 
@@ -254,11 +231,7 @@ class Memory(Buffers):
         return len(self.bounds) or seen or self._given_dims
 
     def _checked_points(self, x: Any, forgetting: bool = False) -> Tensor:
-        columns = list(x.columns) if hasattr(x, "columns") else None
-        if not forgetting and None not in (columns, self._columns) and columns != self._columns:
-            raise ValueError(
-                f"x must have the columns {self._columns} that were fitted, got {columns}"
-            )
+        check_columns("x", x, None if forgetting else self._columns)
         return as_points(x, self._dims(forgetting), self.count.device)
 
     def _checked(self, x: Any, y: Any, forgetting: bool) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BLOCK', 'GIVEN', 'Neighbourhoods', 'screens', 'kriged', 'local_kriging', 'Vecchia', 'Whitened', 'ByNeighbours']
 
-# %% ../../nbs/gp/34_neighbours.ipynb #1a59bd36
+# %% ../../nbs/gp/34_neighbours.ipynb #2707a938
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import pairwise
@@ -21,8 +21,15 @@ from torch.utils.checkpoint import checkpoint
 from .conjugate import conjugate_gradients
 from .deviations import SIMULATIONS, Local, Simulated
 from .grid import GridPrior, Sparse, seeded_normal
-from .kriging import Posterior, Trend, cholesky, covariances, whiten, with_gradient
-from .stationary import at_lags
+from structops.gp.kriging import (
+    Posterior,
+    Trend,
+    at_lags,
+    cholesky,
+    covariances,
+    whiten,
+    with_gradient,
+)
 from ..interpolation.products import interp_matmul
 
 # %% ../../nbs/gp/34_neighbours.ipynb #c75ef5c7

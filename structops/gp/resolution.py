@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'missed', 'Resolution']
 
-# %% ../../nbs/gp/31_resolution.ipynb #b1a87862
+# %% ../../nbs/gp/31_resolution.ipynb #d001c32c
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -15,8 +15,9 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .grid import Grid
+from .kriging import at_lags
 from .memory import Observations
-from .stationary import at_lags, summands, terms_separate
+from .stationary import summands, terms_separate
 
 # %% ../../nbs/gp/31_resolution.ipynb #57844def
 @cache

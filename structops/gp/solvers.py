@@ -80,7 +80,7 @@ def _method(kernel: Kernel, noise: float, plan: "Plan", share: float) -> str:
         sparse = screens(kernel, noise, data.x, data.extents / data.x.new_tensor(plan.shape))
     return "statistics" if not sparse else "local" if share > 0.3 else "neighbours"
 
-# %% ../../nbs/gp/30_solvers.ipynb #eab51a9e
+# %% ../../nbs/gp/30_solvers.ipynb #98c11e78
 def _complaint(plan: "Plan", share: float) -> str:
     sizes = list(plan.grid.sizes)
     harm = f"it misses {share:.2g} times the posterior variance, so intervals are too narrow"
@@ -94,7 +94,7 @@ def _complaint(plan: "Plan", share: float) -> str:
         remedy = f"Use grid_size={list(plan.shape)}, or leave grid_size out."
         grid = f"grid_size={sizes}"
     else:
-        remedy = "Fit smaller regions, use a smoother kernel, or raise max_direct to N."
+        remedy = "Use VecchiaGP, which needs no grid, or fit smaller regions."
         grid = f"the finest grid that fits in memory, {sizes},"
     return f"GridGP: {grid} is too coarse for the kernel: {harm}. {remedy}"
 

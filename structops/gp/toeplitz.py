@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['grid_lags', 'lag_table', 'multilevel', 'toeplitz', 'convolution']
 
-# %% ../../nbs/gp/11_toeplitz.ipynb #e82ca710
+# %% ../../nbs/gp/11_toeplitz.ipynb #7b96cc5b
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from gpytorch.kernels import Kernel
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from .stationary import at_lags
+from .kriging import at_lags
 
 # %% ../../nbs/gp/11_toeplitz.ipynb #0402acee
 def grid_lags(sizes: Sequence[int], spacings: Tensor) -> Tensor:

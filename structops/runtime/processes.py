@@ -26,7 +26,7 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _Sum.apply(grad, ctx.group), None
 
-# %% ../../nbs/internals/95_processes.ipynb #bd745469
+# %% ../../nbs/internals/95_processes.ipynb #392d0e19
 class Processes:
     """A module's `process_group`, or `None` for this process alone.
 
@@ -58,6 +58,10 @@ class Processes:
     def count(self, own: int, device: torch.device) -> int:
         """The sum of each process's number. With a group, it waits for the device."""
         return own if self._alone() else int(self.sum(torch.tensor(own, device=device)))
+
+    def share(self, rows: Tensor) -> Tensor:
+        """This process's part of rows that all have."""
+        return rows if self._alone() else rows[self.group.rank() :: self.group.size()]
 
     def gather(self, rows: Tensor) -> Tensor:
         """Each process's rows, one after another. Their number may differ."""

@@ -34,7 +34,9 @@ def bad_calls(row):
     for i, (arg, parameter) in enumerate(zip(args, parameters.values(), strict=False)):
         required = isinstance(arg, (torch.Tensor, bool)) and parameter.default is not None
         required &= type(None) not in get_args(parameter.annotation)
-        for value in [[1.0], "yes"] + [2.5] * (not isinstance(arg, float)) + [None] * required:
+        takes_floats = isinstance(arg, float) or float in get_args(parameter.annotation)
+        wrong = [[1.0]] + ["yes"] * (not isinstance(arg, str)) + [2.5] * (not takes_floats)
+        for value in wrong + [None] * required:
             yield BadCall(substitute(args, {i: value}), TypeError, parameter.name)
 
 
@@ -76,7 +78,7 @@ def test_the_private_operators_refuse_bad_input_too(row, each_backend):
         if row.structured:  # its arguments are not those of the public function
             for i in positions(args):
                 calls.append((substitute(args, {i: args[i][..., 1:]}), ValueError, names[i]))
-        elif len(args) == len(public):
+        elif len(args) == len(public) and not any(isinstance(arg, str) for arg in public):
             calls += row.bad_calls(Source())
         for bad, error, _ in calls:
             with pytest.raises((error, RuntimeError)) as caught:

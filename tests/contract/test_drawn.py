@@ -28,6 +28,6 @@ def test_drawn_shapes_strides_and_dtypes(row, data):
     # Repeated values cancel, or pile up, in a way that says nothing about the kernel.
     layouts = [name for name in LAYOUTS if name not in ("expanded columns", "one number")]
     if row.structured:
-        layouts = [name for name in layouts if name not in ("negated", "expanded rows")]
+        layouts = [name for name in layouts if name != "expanded rows"]
     args = map_tensors(lambda x: LAYOUTS[choose(layouts)](x), row.sample(source))
     assert compare(row, args).share <= 1

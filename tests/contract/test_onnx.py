@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import CATALOGUE, output, trained
+from catalogue import CATALOGUE, GAUSSIAN_PROCESSES, output, trained
 from support import ROWS, assert_agree, needs_jit, of_tensors, positions, python, sample
 from torch import nn
 from torch.export import Dim
@@ -19,7 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::Deprec
 TOLERANCE = 32 * torch.finfo(torch.float32).eps
 EXPORTED = [row.title for row in OPERATORS if "ONNX" not in row.exceptions]
 REFUSED = [row.title for row in OPERATORS if "ONNX" in row.exceptions]
-GAUSSIAN_PROCESSES = [name for name in CATALOGUE if name.startswith("Grid")]
 MODULES = [name for name in CATALOGUE if name not in GAUSSIAN_PROCESSES]
 BATCH, SEQUENCE = {0: Dim.DYNAMIC}, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
 

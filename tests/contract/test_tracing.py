@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 import torch
-from catalogue import CATALOGUE, output, trained
+from catalogue import CATALOGUE, GAUSSIAN_PROCESSES, output, trained
 from support import assert_agree, each_row_on, needs_jit, of_tensors, sample
 from torch import fx, nn
 from torch.nn.utils import prune
@@ -25,7 +25,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
 )
 each_row = each_row_on("cpu")
-GAUSSIAN_PROCESSES = [name for name in CATALOGUE if name.startswith("Grid")]
 each_module = pytest.mark.parametrize("name", [n for n in CATALOGUE if n not in GAUSSIAN_PROCESSES])
 
 

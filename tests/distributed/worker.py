@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from structops import nn
 from structops._testing.rows import Source
 from structops._testing.table import OPERATORS
+from structops.gp import VecchiaGP
 from structops.runtime.rules import as_tuple
 
 
@@ -114,12 +115,34 @@ def check_grid_gp(sizes):
     assert_close(shared.predict(x, True), whole.predict(x, True))
 
 
+def check_vecchia_gp(sizes, count):
+    torch.manual_seed(0)
+    x, z = torch.rand(300, 2), torch.rand(300)
+    y = (6 * x).sin().sum(1) + z + torch.randn(300) / 10
+    whole, shared = (
+        VecchiaGP(num_neighbors=count, ard=True, process_group=g) for g in (None, WORLD)
+    )
+    own = [data.split(sizes)[RANK] for data in (x, y, z)]
+    whole.fit(x, y, covariates=z, progress=False)
+    shared.fit(*own[:2], covariates=own[2], progress=False)
+    with pytest.raises(ValueError, match="^x must" if RANK else "^x and y must be valid in every"):
+        shared.fit(x / (1 - RANK), y)
+    with pytest.raises(ValueError, match="one form in every process"):
+        shared.fit(x, y, noise=z if RANK else None)
+    assert_close(shared.state_dict(), whole.state_dict())
+    assert_close(shared.predict(x, True, covariates=z), whole.predict(x, True, covariates=z))
+    if RANK == 0:  # neither may wait for the other process
+        shared.noise = whole.noise = 0.5
+        assert_close(shared.log_marginal_likelihood(), whole.log_marginal_likelihood())
+        assert_close(shared.predict(x, covariates=z), whole.predict(x, covariates=z))
+
+
 if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     distributed.init_process_group("gloo", timeout=timedelta(minutes=15))
     RANK, WORLD = distributed.get_rank(), distributed.group.WORLD
     for name in CATALOGUE:
-        if name != "GridGP":  # which is fitted, and not trained
+        if not name.endswith("GP"):  # those are fitted, and not trained
             check_training(name)
     for row in OPERATORS:
         check_operator(row)
@@ -127,5 +150,7 @@ if __name__ == "__main__":
         check_whitening(sizes)
     for sizes in ([100, 200], [0, 300]) * ("GridGP" in CATALOGUE):
         check_grid_gp(sizes)
+    for sizes, count in [([100, 200], 10), ([0, 300], 300)]:
+        check_vecchia_gp(sizes, count)
     print("agree")
     distributed.destroy_process_group()

@@ -287,14 +287,15 @@ def test_too_many_nodes_or_steps():
         small().fit(*data(20, 2), steps=2**40)
 
 
-def test_gpytorch_is_needed_for_gp_alone():
+def test_gpytorch_is_needed_for_the_grid_alone():
     code = "import sys; sys.modules['gpytorch'] = None; import structops._cli.main, structops.gp"
-    assert "structops.gp needs GPyTorch" in python("-c", code, status=1).stderr
+    code += "; structops.gp.GridGP"
+    assert "structops.gp.GridGP needs GPyTorch" in python("-c", code, status=1).stderr
 
 
 def test_a_gpytorch_that_does_not_fit_torch_is_named(tmp_path):
     (tmp_path / "gpytorch.py").write_text("import torch\ntorch.jit.gone")
-    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import structops.gp"
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from structops.gp import GridGP"
     assert "needs a GPyTorch that works with this torch" in python("-c", code, status=1).stderr
 
 

@@ -25,7 +25,7 @@ def test_a_wrong_kernel_fails_the_demo(family, name, factor, monkeypatch, tmp_pa
         return tuple(None if x is None else x * factor for x in result)
 
     monkeypatch.setitem(loaded_kernels, (name, "cpu"), wrong)
-    others = {str(i): lambda ax: "" for i in range(5)}
+    others = {str(i): lambda ax: "" for i in range(len(demo.FAMILIES) - 1)}
     monkeypatch.setattr(demo, "FAMILIES", {family: getattr(demo, family), **others})
     monkeypatch.chdir(tmp_path)
     with threads(1):
