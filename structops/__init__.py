@@ -9,6 +9,8 @@ from .affine.grid import affine_grid as affine_grid
 from .affine.indexed import index_linear as index_linear
 from .affine.losses import nce_loss as nce_loss
 from .affine.losses import sampled_softmax_loss as sampled_softmax_loss
+from .affine.pixels import theta_from_pixels as theta_from_pixels
+from .affine.warp import warp as warp
 from .butterfly.block_diag import twiddle_list_concat as twiddle_list_concat
 from .butterfly.factor import butterfly_factor_mult as butterfly_factor_mult
 from .butterfly.hadamard import hadamard_transform as hadamard_transform

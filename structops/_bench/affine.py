@@ -15,6 +15,7 @@ from torch import Tensor
 
 import structops
 from structops._bench.case import FORWARD, TRAINING, Case, Contenders, work
+from structops._bench.warp import warp_cases
 from structops._testing.rows import Source
 
 
@@ -102,6 +103,7 @@ def cases(device: str) -> list[Case]:
         for sizes in (64, 128, 128), (640, 128, 128), (4, 32, 64, 64):
             make, headline = partial(_grids, mode, device, *sizes), on_cpu and sizes[0] == 64
             found.append(case(f"affine_grid, {mode}", str(sizes), make, ("torch",), headline))
+    found += warp_cases(device)
     K, E, V = 101, 256, 50_000
     found.append(
         case(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import structops
 from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
+from structops._testing.warp import WARPS
 
 
 def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
@@ -202,6 +203,7 @@ OPERATORS = [
         approximate=True,
         exceptions={"Gradients": "`grad_scale` and `lr` multiply them, in forward mode too."},
     ),
+    *WARPS,
     _row(
         "index_linear",
         function=structops.index_linear,

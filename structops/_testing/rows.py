@@ -91,6 +91,7 @@ class Row:
     - `rounded_twice` lists the results, outputs and then gradients, that in half precision are
       computed from a rounded one.
     - `structured` says that arguments stop being valid if their rows or columns are repeated.
+    - `mixes_dtypes` says that its tensors need not share one, and that the first may be integer.
     - `exceptions` gives, by topic of the contract, what does not hold and why.
     - `ran_on` names the GPUs on which its CUDA kernels have passed the test suite.
     """
@@ -115,6 +116,7 @@ class Row:
     approximate: bool = False
     rounded_twice: tuple[int, ...] = ()
     structured: bool = False
+    mixes_dtypes: bool = False
     exceptions: Mapping[str, str] = field(default_factory=dict)
     ran_on: tuple[str, ...] = ()
     device: str = "cpu"

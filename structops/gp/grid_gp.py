@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GridGP']
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #a03bcb2b
+# %% ../../nbs/gp/20_grid_gp.ipynb #d5422bad
 import math
 import warnings
 from dataclasses import replace
@@ -16,7 +16,7 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor, nn
 
-from .arguments import as_given, column_names
+from .arguments import as_given
 from .kriging import Exact, Posterior, Trend
 from .learning import Search, pilot
 from .memory import Memory, Observations
@@ -162,7 +162,7 @@ class Predicting(Conditioned):
             return shown
         return f"{shown}, grid_bounds={self.bounds.tolist() or None}, points={int(self.count)}"
 
-# %% ../../nbs/gp/20_grid_gp.ipynb #9e7cfeb9
+# %% ../../nbs/gp/20_grid_gp.ipynb #f8489ee2
 class Learning(Predicting):
     """Takes data in, and learns from them."""
 
@@ -183,8 +183,8 @@ class Learning(Predicting):
     def _keep(self, buffers: dict[str, Tensor], x: Any, forgetting: bool) -> None:
         for name, tensor in buffers.items():
             setattr(self, name, tensor)
-        if forgetting or self._columns is None:
-            self._columns = column_names(x)
+        if forgetting or not len(self.columns):
+            self._remember_columns(x=x)
 
     def _learn(self, data: Observations, x: Tensor, y: Tensor, steps: int, progress: bool) -> None:
         """`x` and the centred `y` are this process's share of the `data`."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Bounds', 'add_statistics', 'Observations', 'Buffers', 'Memory']
 
-# %% ../../nbs/gp/92_memory.ipynb #3532e185
+# %% ../../nbs/gp/92_memory.ipynb #423adc88
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +15,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from .arguments import as_points, as_targets, check_bounds, check_columns, check_sizes
+from .arguments import as_points, as_targets, check_bounds, check_sizes
 from .grid import Grid, Statistics
 from .kriging import MEANS, Trend
 from .model import Model
@@ -151,7 +151,7 @@ class Observations:
         beta = torch.linalg.solve(gram[1:, 1:], gram[1:, 0])
         return beta, max(0.0, (gram[0, 0] - gram[0, 1:] @ beta).item() / self.count)
 
-# %% ../../nbs/gp/92_memory.ipynb #2014fa82
+# %% ../../nbs/gp/92_memory.ipynb #fe345ab2
 class Buffers(Model):
     """The data's buffers."""
 
@@ -165,7 +165,7 @@ class Buffers(Model):
     def __init__(
         self, mean: str, bounds: Any, shape: list[int], device: torch.device | str | None
     ) -> None:
-        super().__init__()
+        super().__init__(device)
         self._mean, self._along_axes = mean, False
         like = torch.zeros((), dtype=torch.float64, device=device)
         self.register_buffer("bounds", like.new_tensor(bounds).view(len(bounds), 2))
@@ -184,7 +184,7 @@ class Buffers(Model):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "statistics" in state and prefix + "_extra_state" not in state:  # format 1
             like, dims = state[prefix + "statistics"], state[prefix + "statistics"].dim() - 1
-            added = {"points": (0, dims), "targets": (0,), "offset": ()}
+            added = {"points": (0, dims), "targets": (0,), "offset": (), "columns": (0,)}
             state |= {prefix + name: like.new_zeros(shape) for name, shape in added.items()}
             state[prefix + "_extra_state"] = torch.tensor([MEANS.index("zero"), True])
         super()._load_from_state_dict(state, prefix, *args)
@@ -197,7 +197,7 @@ def _checked_sizes(grid_size: Any, dims: int) -> tuple[int, ...]:
     check_total("grid_size", math.prod(sizes) * (7**dims + 2))
     return tuple(sizes)
 
-# %% ../../nbs/gp/92_memory.ipynb #a3186325
+# %% ../../nbs/gp/92_memory.ipynb #cbbdf2bf
 class Memory(Buffers):
     """`GridGP` without its kernel."""
 
@@ -224,14 +224,14 @@ class Memory(Buffers):
         )
         self.max_direct = check_integer("max_direct", max_direct, 0, 2**32)
         self._size, self._given_dims, self._processes = size, dims, Processes(group)
-        self._columns: list[Any] | None = None
 
     def _dims(self, forgetting: bool = False) -> int | None:
         seen = None if forgetting or not len(self.points) else self.points.shape[1]
         return len(self.bounds) or seen or self._given_dims
 
     def _checked_points(self, x: Any, forgetting: bool = False) -> Tensor:
-        check_columns("x", x, None if forgetting else self._columns)
+        if not forgetting:
+            self._check_columns(x=x)
         return as_points(x, self._dims(forgetting), self.count.device)
 
     def _checked(self, x: Any, y: Any, forgetting: bool) -> tuple[Tensor, Tensor]:

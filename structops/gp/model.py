@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Model']
 
-# %% ../../nbs/gp/93_model.ipynb #33c0e8b7
+# %% ../../nbs/gp/93_model.ipynb #1946d376
+import json
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +14,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/gp/93_model.ipynb #2d877870
+# %% ../../nbs/gp/93_model.ipynb #dae4d8d5
+def _column_names(given: dict[str, Any]) -> dict[str, list[str]]:
+    return {k: list(map(str, v.columns)) for k, v in given.items() if hasattr(v, "columns")}
+
+# %% ../../nbs/gp/93_model.ipynb #a32240e5
 class Model(nn.Module):
     """Data in buffers, and a `_cache` of what follows from them."""
 
-    def __init__(self) -> None:
+    columns: Tensor
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
         super().__init__()
         self._lock = threading.RLock()
         self._cache: Any = None
+        self.register_buffer("columns", torch.zeros(0, dtype=torch.uint8, device=device))
+
+    def _remember_columns(self, **given: Any) -> None:
+        """Keeps the names of those that are data frames, as the bytes of their JSON."""
+        names = _column_names(given)
+        self.columns = self.columns.new_tensor(list(json.dumps(names).encode()) if names else [])
+
+    def _check_columns(self, **given: Any) -> None:
+        for name, found in _column_names(given).items():
+            fitted = json.loads(bytes(self.columns.tolist()) or "{}").get(name, found)
+            if found != fitted:
+                raise ValueError(
+                    f"{name} must have the columns {fitted} that were fitted, got {found}"
+                )
 
     def _versions(self) -> list[tuple[int, int]]:
         """What changes when a buffer is replaced or written to."""

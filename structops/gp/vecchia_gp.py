@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['VecchiaGP']
 
-# %% ../../nbs/gp/44_vecchia_gp.ipynb #09687fe0
+# %% ../../nbs/gp/44_vecchia_gp.ipynb #894825a1
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .arguments import as_given, column_names
+from .arguments import as_given
 from .ascent import Bar
 from .calibration import Calibration
 from .kriging import Exact, Trend
@@ -23,7 +23,7 @@ from ..runtime.onnx import check_untraced
 from ..runtime.processes import Processes
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/gp/44_vecchia_gp.ipynb #1e2a0db4
+# %% ../../nbs/gp/44_vecchia_gp.ipynb #52371c21
 @leaf("predict")
 class VecchiaGP(VecchiaState):
     """Gaussian process regression by nearest neighbours, on any number of points, in any units.
@@ -73,7 +73,7 @@ class VecchiaGP(VecchiaState):
         - `covariates` (N, p) or (N,) are further features of the mean, whose slopes are estimated.
           `predict` and `sample` then need them too.
         - `noise` is a known variance, for each point or for all. None is then learned, and the
-          attribute `noise`, which would add to it, becomes 0.
+          attribute `noise`, which would add to it, becomes 0 unless it is frozen.
 
         It maximises the likelihood, and warns if `steps`, at most 2^24, were too few. With 0 the
         hyperparameters are used as they stand. `progress` shows a bar. Ctrl-C leaves the model with
@@ -84,7 +84,8 @@ class VecchiaGP(VecchiaState):
         with self._lock, torch.inference_mode(False), torch.no_grad():
             data = self._received(x, y, covariates, noise)
             survey = self._survey_of(data)
-            self._keep(data, column_names(x), column_names(covariates))
+            self._keep(data)
+            self._remember_columns(x=x, covariates=covariates)
             if survey and steps:
                 self._learn(survey, steps, progress)
             self._cache = {"seen": self._seen(), "survey": survey, "held": data}
@@ -92,16 +93,14 @@ class VecchiaGP(VecchiaState):
         return self
 
     def _learn(self, survey: Survey, steps: int, progress: bool) -> None:
-        given, free, offered = self._coordinates()
+        logs, free, offered = self._coordinates()
         with Bar(progress) as bar:
-            search = Calibration(
-                self.kernel, survey, self.num_neighbors, self._processes, steps, bar
-            )
+            model = self.kernel, survey, self.num_neighbors, self._processes
+            search = Calibration(*model, logs, free, steps, bar)
             try:
-                ascent = search.run(given, free, offered) if free.any() else None
+                ascent = search.run(offered) if free.any() else None
             finally:
-                if search.best:
-                    self._move_to(search.best.point)
+                self._move_to(search.result())
         if ascent:
             ascent.warn_above(0.01 if ascent.steps >= steps else 2, RuntimeWarning)
 
@@ -117,7 +116,7 @@ class VecchiaGP(VecchiaState):
         if survey is None:
             x = noise.new_zeros(0, dims)
             return Exact(kernel, noise, Trend("zero", x.sum(0), x.sum(0)), x, x[:, 0])
-        metric = survey.metric(kernel.lengthscale)
+        metric = survey.metric(self.lengthscale)
         return survey.posterior(kernel, noise, metric, self.num_neighbors, processes)
 
     def _predictor(self, dims: int, processes: Processes | None = None) -> Predictor:
@@ -161,7 +160,8 @@ class VecchiaGP(VecchiaState):
         They include the mean's uncertainty, and not the noise, and come in the form that `predict`
         gives. They use torch's random numbers, and are at most 2^34 numbers in all.
         """
-        check_type("generator", generator or torch.default_generator, torch.Generator)
+        if generator is not None:
+            check_type("generator", generator, torch.Generator)
         points, shape = self._asked(x, covariates)
         check_total("x and count", len(points) * (count := check_integer("count", count, 0)))
         draws = self._predictor(shape[-1]).draws(points.detach(), count, generator)

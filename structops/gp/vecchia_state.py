@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['Settings', 'VecchiaState']
 
-# %% ../../nbs/gp/94_vecchia_state.ipynb #71d9fe1a
+# %% ../../nbs/gp/94_vecchia_state.ipynb #368c2ff6
 import math
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
-from .arguments import as_numbers, as_points, as_targets, check_columns
+from .arguments import as_numbers, as_points, as_targets
 from .kriging import MEANS
 from .model import Model
 from .survey import Covariance, Survey
@@ -21,7 +22,7 @@ from ..runtime.processes import Processes
 from ..vecchia.arguments import KERNELS, MOST_NEIGHBORS
 from ..vecchia.ordering import MOST_DIMS
 
-# %% ../../nbs/gp/94_vecchia_state.ipynb #d822f2e3
+# %% ../../nbs/gp/94_vecchia_state.ipynb #91d2cc92
 _DEFAULTS = {"lengthscale": 1.0, "outputscale": 1.0, "noise": 0.1}
 
 
@@ -43,11 +44,13 @@ def _hyperparameter(name: str, meaning: str) -> Any:
         if number.min() < 0 or (number.min() == 0 and name != "noise"):
             expected = "at least 0" if name == "noise" else "positive"
             raise ValueError(f"{name} must be {expected}, got {number.min().item()}")
-        self._write(own, number.log().expand(own.shape if self._dims() else number.shape))
+        self._write(
+            own, number.log().clamp(min=-1e4).expand(own.shape if self._dims() else number.shape)
+        )
 
     return property(get, put, doc=f"{meaning} It can be set.")
 
-# %% ../../nbs/gp/94_vecchia_state.ipynb #4a5afcac
+# %% ../../nbs/gp/94_vecchia_state.ipynb #0096f1ce
 class Settings(Model):
     """The settings and the hyperparameters."""
 
@@ -62,7 +65,7 @@ class Settings(Model):
     noise = _hyperparameter("noise", "The noise variance, in the units of y squared.")
 
     def __init__(self, kernel: str, num_neighbors: int, ard: bool, mean: str, device: Any) -> None:
-        super().__init__()
+        super().__init__(device)
         check_choice("kernel", kernel, KERNELS)
         check_type("ard", ard, bool)
         check_choice("mean", mean, MEANS)
@@ -100,10 +103,10 @@ class Settings(Model):
             for f, p, v in zip(free, own, _DEFAULTS.values(), strict=True)
         ]
         mask = torch.tensor([free[0]] * len(own[0]) + free[1:], device="cpu")
-        return torch.cat(own).clamp(min=-1e4), mask, any(moved)
+        return torch.cat(own), mask, any(moved)
 
     def _move_to(self, theta: Tensor) -> None:
-        parts = theta.where(theta > -1e4, -math.inf).tensor_split([-2, -1])
+        parts = theta.tensor_split([-2, -1])
         for parameter, part in zip(self.parameters(), parts, strict=True):
             self._write(parameter, part.view_as(parameter))
 
@@ -120,7 +123,7 @@ class Settings(Model):
             self._write(self.log_lengthscale, saved.detach())
         super()._load_from_state_dict(state, prefix, *args)
 
-# %% ../../nbs/gp/94_vecchia_state.ipynb #1026b6df
+# %% ../../nbs/gp/94_vecchia_state.ipynb #ab38cfc9
 _MOST_EXACT = 2**14
 
 
@@ -131,7 +134,7 @@ def _as_covariates(covariates: Any, shape: torch.Size, width: int | None, device
     if covariates is None or width == 0:
         expected, got = ("given", "None") if width else ("None", type(covariates).__name__)
         raise ValueError(f"covariates must be {expected}, as they were in fit, got {got}")
-    given = as_numbers("covariates", covariates, device)
+    given = as_numbers("covariates", covariates, device, flags=True)
     columns = given[..., None] if given.shape == shape else given
     if columns.shape[:-1] != shape or columns.shape[-1] not in (
         [width] if width else range(1, 1025)
@@ -152,7 +155,18 @@ def _as_variances(noise: Any, count: int, device: torch.device) -> Tensor:
         raise ValueError(f"noise must be at least 0, got {variances[row].item()} in row {row}")
     return variances.double()
 
-# %% ../../nbs/gp/94_vecchia_state.ipynb #a7003571
+
+def _check_repeats(x: Tensor, y: Tensor, noise: Tensor) -> None:
+    """Requires readings of one place that are said to have no noise to agree."""
+    if len(rows := (noise == 0).nonzero()[:, 0]) > 1:
+        rows = rows[numpy.lexsort(x[rows].cpu().numpy().T)]
+        differ = x[rows].diff(dim=0).eq(0).all(1) & (y[rows].diff().abs() > 1e-5 * y.std())
+        if differ.any():
+            pair = rows[int(differ.nonzero()[0]) :][:2]
+            got = f"{y[pair].tolist()} in rows {pair.tolist()}"
+            raise ValueError(f"y must have one value at a point where noise is 0, got {got}")
+
+# %% ../../nbs/gp/94_vecchia_state.ipynb #48722ef9
 class VecchiaState(Settings):
     """The data too."""
 
@@ -165,7 +179,6 @@ class VecchiaState(Settings):
     ) -> None:
         super().__init__(kernel, num_neighbors, ard, mean, device)
         self._processes = Processes(group)
-        self._columns: list[list[Any] | None] = [None, None]
         for name, dims in {"points": 2, "targets": 1, "covariates": 2, "variances": 1}.items():
             self.register_buffer(name, self.log_noise.new_zeros([0] * dims))
 
@@ -206,24 +219,24 @@ class VecchiaState(Settings):
             raise ValueError(f"num_neighbors must be {expected}, got {m} for {count} points")
         x = torch.cat([data["points"], data["covariates"]], 1)
         known = data["variances"] if len(data["variances"]) else None
+        if known is not None and (self.log_noise.requires_grad or self.noise == 0):
+            _check_repeats(x, data["targets"], known)
         return Survey(self._mean, x, dims, data["targets"], known) if count else None
 
-    def _keep(self, data: dict[str, Tensor], *columns: list[Any] | None) -> None:
+    def _keep(self, data: dict[str, Tensor]) -> None:
         dims, log = data["points"].shape[1], self.log_lengthscale.detach()
         if self.ard and log.shape != (dims,):
             self._write(self.log_lengthscale, log.mean().expand(dims))
-        if len(data["variances"]):
+        if len(data["variances"]) and self.log_noise.requires_grad:
             self.noise = 0
         elif len(self.variances) and self.log_noise.requires_grad and self.noise == 0:
             self.noise = _DEFAULTS["noise"]
-        self._columns = list(columns)
         for name, tensor in data.items():
             setattr(self, name, tensor)
 
     def _asked(self, x: Any, covariates: Any) -> tuple[Tensor, torch.Size]:
         """New points with their covariates (n, d + p), and the shape (..., d) that they came in."""
-        check_columns("x", x, self._columns[0])
-        check_columns("covariates", covariates, self._columns[1])
+        self._check_columns(x=x, covariates=covariates)
         points = as_points(x, self._expected_dims(), self.points.device, MOST_DIMS)
         width = self.covariates.shape[1] if self._dims() else 0
         more = _as_covariates(covariates, points.shape[:-1], width, points.device)

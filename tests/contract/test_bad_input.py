@@ -15,22 +15,24 @@ from structops.runtime.loader import find_kernel
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
 
-def spoiled_tensors(args, names, device):
+def spoiled_tensors(args, names, row):
     for i in positions(args):
         # Where two tensors differ either may be blamed, and the message names both.
-        changes = [(args[i].double(), TypeError), (args[i].to("meta"), ValueError)]
-        changes += [(args[i].cpu(), ValueError)] * (device != "cpu")
+        changes = [(args[i].double(), TypeError)] * (not row.mixes_dtypes)
+        changes += [(args[i].to("meta"), ValueError)]
+        changes += [(args[i].cpu(), ValueError)] * (row.device != "cpu")
         for value, error in changes if len(positions(args)) > 1 else []:
             yield BadCall(substitute(args, {i: value}), error, f".*{names[i]}")
         nested = torch.nested.nested_tensor([args[i].flatten()] * 2)
-        for value in (args[i].long(), args[i].to_sparse(), args[i].to(torch.float8_e5m2), nested):
+        integers = [args[i].long()] * (i > 0 or not row.mixes_dtypes)
+        for value in (*integers, args[i].to_sparse(), args[i].to(torch.float8_e5m2), nested):
             yield BadCall(substitute(args, {i: value}), TypeError, names[i])
 
 
 def bad_calls(row):
     args, parameters = sample(row, torch.float32), inspect.signature(row.function).parameters
     yield from row.bad_calls(Source())
-    yield from spoiled_tensors(args, list(parameters), row.device)
+    yield from spoiled_tensors(args, list(parameters), row)
     for i, (arg, parameter) in enumerate(zip(args, parameters.values(), strict=False)):
         required = isinstance(arg, (torch.Tensor, bool)) and parameter.default is not None
         required &= type(None) not in get_args(parameter.annotation)
@@ -74,8 +76,10 @@ def test_the_private_operators_refuse_bad_input_too(row, each_backend):
     public = sample(row, torch.float32)
     for operator, args, _ in private_calls(row, public).forward:
         names = [argument.name for argument in operator._schema.arguments]
-        calls = list(spoiled_tensors(args, names, row.device))
-        if row.structured:  # its arguments are not those of the public function
+        calls = list(spoiled_tensors(args, names, row))
+        if (
+            row.structured and not row.mixes_dtypes
+        ):  # its arguments are not those of the public function
             for i in positions(args):
                 calls.append((substitute(args, {i: args[i][..., 1:]}), ValueError, names[i]))
         elif len(args) == len(public) and not any(isinstance(arg, str) for arg in public):

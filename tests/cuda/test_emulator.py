@@ -22,6 +22,7 @@ TRIALS = {
     "piecewise": ("learned_nonlin", 99),
     "recurrent": ("nn.VarSkipLSTM", 9),
     "spectral": ("inv_sqrtm", 9),
+    "vecchia": ("vecchia_conditional", 9),
 }
 OWN_TRIALS = {"butterfly/hadamard_cuda.cu": ("hadamard_transform", 9, 4096)}
 EXCHANGE, LAUNCH = "common/cuda/thread_exchange.cuh", "common/cuda/launch.cuh"
@@ -64,6 +65,8 @@ def test_each_barrier_is_missed(file, occurrence, tmp_path):
             trial(reversed=order)
     if file == "spectral/matrix_per_thread_group.cuh":
         return  # unwatched, a column's unwritten place would be a wild address
+    if folder == "vecchia":
+        return  # its block is one warp, whose shuffles keep the emulated lanes in step
     # The numbers are wrong too.
     assert not all(trial(reversed=order, finds_races=False) for order in (False, True))
 

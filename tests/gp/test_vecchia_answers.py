@@ -216,3 +216,56 @@ def test_a_million_points():
     mean, std = gp.predict(new, True)
     assert abs(gp.noise - 0.01) < 1e-4 and (mean - held_out).std() < 0.01
     assert ((mean - held_out).abs() < 2 * std).double().mean() > 0.93
+
+
+def waves(x):
+    return (6 * x[:, 0]).sin() * (5 * x[:, 1]).cos()
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 8))]
+)
+@pytest.mark.parametrize("size", [0, 0.2])
+def test_a_faint_field_is_found_and_noise_is_not_taken_for_one(size, seed):
+    torch.manual_seed(seed)
+    x, new = rand(12_000, 2), rand(500, 2)
+    gp = VecchiaGP().fit(x, size * waves(x) + torch.randn(len(x)), progress=False)
+    smooth = model("matern32", (0.3, 0.01, 1)).fit(x, gp.targets, steps=0)
+    assert gp.noise > 0.95 and gp.log_marginal_likelihood() > smooth.log_marginal_likelihood()
+    assert (gp.predict(new) - size * waves(new)).std() < 0.8 * 0.2 * waves(new).std()
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 8))]
+)
+def test_one_bad_reading_that_the_pilot_may_miss_counts_as_noise(seed):
+    torch.manual_seed(seed)
+    y = waves(x := rand(10_000, 2))
+    y[17] += 0.5
+    found = VecchiaGP().fit(x, y, progress=False).log_marginal_likelihood()
+    assert (
+        found
+        > model("matern32", (0.44, 0.032, 2.4e-5)).fit(x, y, steps=0).log_marginal_likelihood() - 1
+    )
+
+
+@pytest.mark.parametrize("oddity", ["a far point", "two surveys", "a constant column"])
+def test_ard_is_not_misled_by_the_spans(oddity):
+    x, new = rand(2, 800, 2)
+    y, truth = waves(3 * x) + 0.1 * torch.randn(800), waves(3 * new)
+    if oddity == "a constant column":
+        x, new = (torch.nn.functional.pad(p, (0, 1), value=7) for p in (x, new))
+    else:
+        x[: 1 if oddity == "a far point" else 400, 0] += 1e6
+    gp = VecchiaGP(ard=True).fit(x, y, progress=False)
+    assert 0.5 < gp.lengthscale[0] / gp.lengthscale[1] < 1.5
+    assert (gp.predict(new) - truth).std() < 0.15
+
+
+@pytest.mark.parametrize("poor", [25, 1e12])
+def test_poor_readings_do_not_crowd_out_precise_ones(poor):
+    x, new, noise = rand(2500, 2), rand(500, 2), torch.tensor([1e-3] * 100 + [poor] * 2400).double()
+    y = waves(1.5 * x) + noise.clamp(max=25).sqrt() * torch.randn(2500)
+    fits = (VecchiaGP().fit(x[:n], y[:n], noise=noise[:n], progress=False) for n in (100, 2500))
+    alone, together = ((gp.predict(new) - waves(1.5 * new)).std() for gp in fits)
+    assert together < 1.1 * alone

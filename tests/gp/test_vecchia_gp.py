@@ -104,6 +104,30 @@ def test_a_frozen_value_stays_and_a_bad_one_is_refused(name):
     assert all(abs(p) > 2.5 for p in gp.parameters())
 
 
+def test_a_frozen_noise_outlasts_a_known_one_and_a_zero_can_be_trained():
+    gp = VecchiaGP().fit(*data(), noise=20, steps=0)
+    optimiser = torch.optim.Adam(gp.parameters(), weight_decay=0.1)
+    (-gp.log_marginal_likelihood()).backward()
+    optimiser.step()
+    assert gp.noise == 0 and gp.predict(data()[0]).isfinite().all()
+    gp.noise = 1
+    gp.log_noise.requires_grad_(False)
+    assert gp.fit(*data(), noise=20, steps=0).fit(*data(), steps=0).noise == 1
+
+
+def test_dummies_are_covariates_and_a_checkpoint_knows_its_columns():
+    pandas = pytest.importorskip("pandas")
+    (x, y), groups = data(), torch.arange(200) % 3
+    dummies = pandas.get_dummies(groups.numpy(), drop_first=True)
+    gp = VecchiaGP()
+    gp.load_state_dict(VecchiaGP().fit(x, y, covariates=dummies, steps=0).state_dict())
+    assert gp.predict(x, covariates=dummies).equal(
+        gp.predict(x, covariates=torch.eye(3).bool()[groups, 1:])
+    )
+    with pytest.raises(ValueError, match=r"^covariates must have the columns"):
+        gp.predict(x, covariates=dummies[[2, 1]])
+
+
 def test_a_frozen_noise_of_zero_stays_zero():
     gp, x = VecchiaGP(), data()[0]
     gp.noise = 0
@@ -187,6 +211,11 @@ def test_bad_data_are_refused_and_change_nothing():
             "noise must be at least 0.* row 17$",
         ),
         ({"noise": y.abs()[1:]}, ValueError, r"noise must have shape \(200,\)"),
+        (
+            {"x": x.index_copy(0, row, x[3:4]), "noise": 0},
+            ValueError,
+            r"y must have one value .* 17\]$",
+        ),
         ({"noise": "small"}, TypeError, "noise must"),
         ({"covariates": x[1:]}, ValueError, "covariates must have shape"),
         ({"covariates": 0 * y + 3}, ValueError, "covariates must give 4 independent"),

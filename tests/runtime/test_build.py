@@ -251,7 +251,7 @@ def test_a_prebuilt_library_needs_no_compiler(tmp_path, empty_path):
 
 
 def test_a_prebuilt_library_serves_any_torch_and_never_other_sources(tmp_path, empty_path):
-    flagged = isolated(tmp_path, STRUCTOPS_CXXFLAGS="-DAT_BUILD_TIME")
+    flagged = isolated(tmp_path, STRUCTOPS_CXXFLAGS="-O0 -DAT_BUILD_TIME")
     library = library_of(python("-m", "structops", "build", "piecewise", env=flagged))
     package = shutil.copytree(Path(structops.__file__).parent, tmp_path / "structops")
     code = f"import torch; torch.__version__ = type(torch.__version__)('2.99.0')\n{USE}"

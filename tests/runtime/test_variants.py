@@ -26,6 +26,7 @@ NEON_WORK = {
     "piecewise": ("fdiv", "fdiv", 20, 1 / 20),
     "recurrent": ("fmla", "fmadd", 100, 1 / 20),
     "spectral": ("fmla", "fmadd", 100, 1 / 8),
+    "vecchia": ("fmla", "fmadd", 50, 1 / 20),
     "interpolation": ("fmla", "fmadd", 300, 1.2),
 }
 WIDE = "-m", "fuzz", "-k", "not emulated"

@@ -133,7 +133,6 @@ __global__ void __launch_bounds__(kWarp) forward_kernel(Forward f, int64_t block
       const double mean = own.sum([&](int i) { return own.weights[i] * own.value(i, c); });
       if (own.lane == 0) f.mean[point * f.job.columns + c] = mean + 0 * left;
     }
-    __syncthreads();
   }
 }
 
@@ -144,13 +143,22 @@ struct Backward {
   SummedGradients at;
   Scattered<double> sums;
 
-  // Adds term(i) to each neighbour's entry. Without atomics one lane does all, in order.
+  // Adds each lane's `term` to the entry of neighbour first + lane. Without atomics one lane does
+  // all, as the terms pass by it in the order of a Gray code.
+  STRUCTOPS_DEVICE void scatter(const Neighborhood& own, int first, double term, double* table,
+                                int64_t stride) const {
+    for (int k = 0; k < (sums.atomic ? 1 : kWarp); ++k) {
+      if (k) term = from_lane(term, k & 1 ? 0 : k & 2 ? 1 : k & 4 ? 2 : k & 8 ? 3 : 4);
+      const int64_t site = own.site(first + (own.lane ^ k ^ k >> 1));
+      if (site >= 0 && (sums.atomic || own.lane == 0)) sums.add(table + site * stride, term);
+    }
+  }
+
   template <class Term>
   STRUCTOPS_DEVICE void scatter(const Neighborhood& own, double* table, int64_t stride,
                                 Term term) const {
-    if (!sums.atomic && own.lane) return;
-    for (int i = own.lane; i < own.m; i += sums.atomic ? kWarp : 1) {
-      if (own.site(i) >= 0) sums.add(table + own.site(i) * stride, term(i));
+    for (int first = 0; first < own.m; first += kWarp) {
+      scatter(own, first, first + own.lane < own.m ? term(first + own.lane) : 0, table, stride);
     }
   }
 
@@ -171,7 +179,6 @@ struct Backward {
     __syncthreads();
     own.solve(v, false);
     for (int i = own.lane; i < own.m; i += kWarp) v[i] -= scale * h * b[i];
-    __syncthreads();
     own.solve(b, true);
     own.solve(v, true);  // they are now -u and v
 
@@ -194,34 +201,33 @@ struct Backward {
   // Each pair pulls its two points along the line between them. The factor is no longer needed.
   STRUCTOPS_DEVICE void move_points(const Neighborhood& own, double* copy) const {
     const double *const b = own.weights, *const v = own.adjoint;
-    double* const forces = own.inverse;
     own.fill([&](int i, int j, Correlation c) { return c.slope * (b[i] * v[j] + v[i] * b[j]); });
     for (int64_t a = 0; a < job.dims; ++a) {
       const double reciprocal = 1 / job.lengthscale[a];
       const auto t = [&](int i) {
         return (own.place(own.site(i), a) - own.place(-1, a)) * reciprocal;
       };
-      for (int i = own.lane; i < own.m; i += kWarp) {
-        const double here = t(i);
-        double sum = 0;
-        for (int j = 0; j <= own.m; ++j) {
-          if (j != i) sum += (j < i ? own.row(i)[j] : own.row(j)[i]) * (here - t(j));
+      double total = 0, moment = 0;
+      for (int first = 0; first < own.m; first += kWarp) {
+        const int i = first + own.lane;
+        double force = 0;
+        if (own.site(i) >= 0) {
+          const double here = t(i);
+          for (int j = 0; j <= own.m; ++j) {
+            if (j != i) force += (j < i ? own.row(i)[j] : own.row(j)[i]) * (here - t(j));
+          }
+          force *= reciprocal, total += force, moment += force * here;
         }
-        forces[i] = sum * reciprocal;
+        if (at.points >= 0) scatter(own, first, force, copy + at.points + a, job.dims);
       }
-      __syncthreads();
-      const auto force = [&](int i) { return forces[i]; };
-      const double total = own.sum(force),
-                   moment = own.sum([&](int i) { return forces[i] * t(i); });
+      total = warp_sum(total), moment = warp_sum(moment);
       if (d_x && own.lane == 0) d_x[own.point * job.dims + a] = -total;
-      if (at.points >= 0) scatter(own, copy + at.points + a, job.dims, force);
       if (at.lengthscale >= 0) add(own, copy + at.lengthscale + a, -moment);
-      __syncthreads();
     }
   }
 };
 
-__global__ void __launch_bounds__(kWarp) backward_kernel(Backward backward, int64_t blocks) {
+__global__ void __launch_bounds__(kWarp, 16) backward_kernel(Backward backward, int64_t blocks) {
   for (int64_t walker = blockIdx.x; walker < blocks; walker += gridDim.x) {
     for (int64_t point = walker; point < backward.job.count; point += blocks) {
       backward(Neighborhood{backward.job, point}, backward.sums.copy_for(walker));

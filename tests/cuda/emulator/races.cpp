@@ -104,7 +104,9 @@ void note_access(const void* pointer, size_t bytes, Access access) {
   if (!shared) count(address, bytes, access);
   if (!emulator_state.finds_races) return;
   const Visit now = visit_now(access);
-  for (uintptr_t at = address, end = address + bytes; at < end;) {
+  // A lone byte at an odd address has a history of its own, where nothing else is.
+  const uintptr_t first = bytes == 1 && address % kGrain ? ~address : address;
+  for (uintptr_t at = first, end = first + bytes; at < end;) {
     Page& page = page_of(at);
     for (const uintptr_t stop = std::min(end, (at | (kPageBytes - 1)) + 1); at < stop;
          at += kGrain) {

@@ -64,6 +64,10 @@ inline Shape ending(Shape shape, size_t dropped, std::initializer_list<int64_t> 
 
 inline int32_t dtype_code(ScalarType type) {
   if (type == ScalarType::Bool) return aoti_torch_dtype_bool();
+  if (type == ScalarType::Byte) return aoti_torch_dtype_uint8();
+  if (type == ScalarType::Char) return aoti_torch_dtype_int8();
+  if (type == ScalarType::UInt16) return aoti_torch_dtype_uint16();
+  if (type == ScalarType::Short) return aoti_torch_dtype_int16();
   if (type == ScalarType::Int) return aoti_torch_dtype_int32();
   if (type == ScalarType::Long) return aoti_torch_dtype_int64();
   static const int32_t codes[] = {aoti_torch_dtype_float16(),   aoti_torch_dtype_bfloat16(),

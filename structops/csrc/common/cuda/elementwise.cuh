@@ -8,8 +8,8 @@ namespace structops {
 
 constexpr int kElementwiseThreads = 256;
 
-template <class Job>
-__global__ void __launch_bounds__(kElementwiseThreads, 2)
+template <int Resident, class Job>
+__global__ void __launch_bounds__(kElementwiseThreads, Resident)
     elementwise_kernel(Job job, int64_t blocks) {
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
     const int64_t thread = block * kElementwiseThreads + threadIdx.x;
@@ -17,10 +17,10 @@ __global__ void __launch_bounds__(kElementwiseThreads, 2)
   }
 }
 
-// Calls job(i) for each i below job.threads.
-template <class Job>
+// Calls job(i) for each i below job.threads. Fewer `Resident` blocks leave each more registers.
+template <int Resident = 2, class Job>
 void launch_elementwise(const Gpu& gpu, const Job& job) {
-  launch(gpu, elementwise_kernel<Job>, ceil_div(job.threads, kElementwiseThreads),
+  launch(gpu, elementwise_kernel<Resident, Job>, ceil_div(job.threads, kElementwiseThreads),
          {kElementwiseThreads, 0}, job);
 }
 

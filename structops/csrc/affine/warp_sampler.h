@@ -1,0 +1,221 @@
+// Walking the output's rows on a CPU, a vector of pixels at a time. Their coordinates and taps stay
+// in registers, and serve every channel.
+// Derived in nbs/affine/14_warp.ipynb, and explained in nbs/affine/30_kernels.ipynb.
+#pragma once
+
+#include "affine/warp_pixels.h"
+
+namespace structops::affine {
+
+// Rows of all the samples, one after another.
+inline int64_t rows_of(const Warp& warp) { return warp.count * warp.out[1] * warp.out[2]; }
+
+inline Threads workers_for(const Warp& warp, Threads on) {
+  const double taps = warp.mode == kNearest   ? 2
+                      : warp.mode == kBicubic ? 1 << 2 * warp.axes
+                                              : 1 << warp.axes;
+  on = on.for_work(2 * taps * warp.channels * rows_of(warp) * warp.out[0]);
+  on.count = std::min<int64_t>(on.count, rows_of(warp));
+  return on;
+}
+
+// A row of the output, and the line in the input that it reads.
+template <class T, int D>
+class Line {
+ public:
+  using V = Vec<T>;
+
+  Line(const Warp& warp, int64_t row) : warp_(warp) {
+    sample = row / warp.out[1] / warp.out[2];
+    at_[1] = row % warp.out[1], at_[2] = row / warp.out[1] % warp.out[2];
+    for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane;
+    read_theta();
+  }
+
+  int64_t sample;
+  V lanes;
+
+  int64_t first_pixel() const { return (at_[2] * warp_.out[1] + at_[1]) * warp_.out[0]; }
+
+  // An index of the output, less the middle one.
+  double centred(int b) const { return at_[b] - 0.5 * (warp_.out[b] - 1); }
+
+  void start() {
+    for (int a = 0; a < D; ++a) {
+      double origin = matrix_[a][D] + 0.5 * (warp_.in[a] - 1);
+      for (int b = 1; b < D; ++b) origin += matrix_[a][b] * centred(b);
+      origin_[a] = origin;
+    }
+    const int64_t* const strides = warp_.displacement_strides;
+    moved_ = sample * warp_.displacement_sample_stride + at_[1] * strides[1] + at_[2] * strides[2];
+  }
+
+  // To the next row. There must be one.
+  void advance() {
+    if (++at_[1] < warp_.out[1]) return;
+    if (at_[1] = 0; ++at_[2] < warp_.out[2]) return;
+    at_[2] = 0, ++sample;
+    read_theta();
+  }
+
+  STRUCTOPS_INLINE V centred_columns(int64_t x) const {
+    return lanes + T(x - 0.5 * (warp_.out[0] - 1));
+  }
+
+  // Coordinate a of `count` pixels from column x on.
+  STRUCTOPS_INLINE V coordinate(int a, int64_t x, int count) const {
+    const V affine = origin_[a] + step_[a] * centred_columns(x);
+    if (!warp_.displacement) return affine;
+    const int64_t stride = warp_.displacement_strides[0];
+    const int64_t first = moved_ + x * stride + a * warp_.displacement_component_stride;
+    const V moved = warp_.displacement_in_double ? strided<double>(first, stride, count)
+                                                 : strided<float>(first, stride, count);
+    return affine + T(warp_.unit(a)) * moved;
+  }
+
+  // A turned row runs across the input's, which no hardware prefetcher follows. So this asks for
+  // what a few of these taps will read some rows later.
+  template <int Count>
+  STRUCTOPS_INLINE void prefetch(const char* pixels, const Integers<T> (&offsets)[Count]) const {
+    const uintptr_t later = reinterpret_cast<uintptr_t>(pixels) + ahead_, bytes = warp_.pixel.bytes;
+    STRUCTOPS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uintptr_t at = offsets[i % 2 ? Count - 1 : 0][i * kLanes<T> / 4];
+      __builtin_prefetch(reinterpret_cast<const void*>(later + at * bytes));
+    }
+  }
+
+ private:
+  static constexpr double kRowsAhead = 8;
+
+  void read_theta() {
+    ahead_ = 0;
+    const double* const theta = warp_.theta + sample * D * (D + 1);
+    for (int a = 0; a < D; ++a) {
+      for (int b = 0; b <= D; ++b) matrix_[a][b] = warp_.in_pixels(theta[a * (D + 1) + b], a, b);
+      step_[a] = matrix_[a][0];
+      const double pixels = kRowsAhead * matrix_[a][1];
+      if (std::fabs(pixels) < 1e6)
+        ahead_ += uintptr_t(int64_t(pixels)) * warp_.strides[a] * warp_.pixel.bytes;
+    }
+  }
+
+  template <class S, size_t... Lane>
+  STRUCTOPS_INLINE static V every(const S* from, int64_t stride, std::index_sequence<Lane...>) {
+    return V{T(from[int64_t{Lane} * stride])...};
+  }
+
+  template <class S>
+  __attribute__((noinline)) V strided(int64_t first, int64_t stride, int count) const {
+    const S* const from = static_cast<const S*>(warp_.displacement) + first;
+    if (count == kLanes<T>) {
+      if (stride == 1) return __builtin_convertvector(load<Vec<S, kLanes<T>>>(from), V);
+      return every(from, stride, std::make_index_sequence<kLanes<T>>{});
+    }
+    V result = {};
+    for (int lane = 0; lane < count; ++lane) result[lane] = from[lane * stride];
+    return result;
+  }
+
+  const Warp& warp_;
+  int64_t at_[3], moved_;
+  uintptr_t ahead_;
+  double matrix_[D][D + 1];
+  T origin_[D], step_[D];
+};
+
+// A value, and its slopes along the axes.
+template <class V, int D>
+struct Reading {
+  V value = {}, slopes[D] = {};
+};
+
+// The K^D taps of a vector of pixels. A tap's number has a digit for each axis, and x's is the
+// last.
+template <class T, int D, int K>
+struct Taps {
+  using V = Vec<T>;
+  using I = Integers<T>;
+  static constexpr int kCount = D == 2 ? K * K : K * K * K;
+
+  I index[D][K], inside[D][K];
+  V weight[D][K], slope[D][K];
+
+  STRUCTOPS_INLINE Taps(const Warp& warp, const Line<T, D>& line, int64_t x, int count) {
+    V coordinates[D];
+    STRUCTOPS_UNROLL
+    for (int a = 0; a < D; ++a) coordinates[a] = line.coordinate(a, x, count);
+    STRUCTOPS_UNROLL
+    for (int a = 0; a < D; ++a) {
+      const Stencil<T, K, V> stencil(coordinates[a], warp.in[a], warp.padding, warp.align_corners);
+      STRUCTOPS_UNROLL
+      for (int k = 0; k < K; ++k) {
+        const Tap<V> tap = stencil[k];
+        index[a][k] = __builtin_convertvector(tap.index, I);
+        inside[a][k] = tap.inside, weight[a][k] = tap.weight, slope[a][k] = tap.slope;
+      }
+    }
+  }
+
+  // Writes every tap's offset in an image with these strides.
+  template <int A = D>
+  STRUCTOPS_INLINE void locate(const int64_t* strides, I* offsets, I from = I{}) const {
+    if constexpr (A == 0) {
+      *offsets = from;
+    } else {
+#pragma GCC unroll 2
+      for (int k = 0; k < K; ++k) {
+        locate<A - 1>(strides, offsets + k * span(A - 1),
+                      from + index[A - 1][k] * BitsOf<T>(strides[A - 1]));
+      }
+    }
+  }
+
+  // Interpolates the taps' values along the first A axes. What is outside counts as zero.
+  template <int A = D>
+  STRUCTOPS_INLINE Reading<V, D> interpolate(const V* values, I all = I{} - 1) const {
+    Reading<V, D> sum;
+    if constexpr (A == 0) {
+      sum.value = V(I(*values) & all);
+    } else {
+#pragma GCC unroll 2
+      for (int k = 0; k < K; ++k) {
+        const auto part = interpolate<A - 1>(values + k * span(A - 1), all & inside[A - 1][k]);
+        sum.value += weight[A - 1][k] * part.value;
+        sum.slopes[A - 1] += slope[A - 1][k] * part.value;
+        STRUCTOPS_UNROLL
+        for (int a = 0; a < A - 1; ++a) sum.slopes[a] += weight[A - 1][k] * part.slopes[a];
+      }
+    }
+    return sum;
+  }
+
+  struct Corner {
+    I inside = I{} - 1;
+    V weight = V{} + 1;
+  };
+
+  STRUCTOPS_INLINE Corner corner(unsigned number) const {
+    Corner found;
+    STRUCTOPS_UNROLL
+    for (int a = 0; a < D; ++a, number /= K) {
+      found.inside &= inside[a][number % K], found.weight *= weight[a][number % K];
+    }
+    return found;
+  }
+
+ private:
+  static constexpr int span(int axes) { return axes == 0 ? 1 : axes == 1 ? K : K * K; }
+};
+
+// Calls visit(line) for each row in [begin, end), which is not empty.
+template <class T, int D, class Visit>
+STRUCTOPS_INLINE void each_row(const Warp& warp, int64_t begin, int64_t end, Visit visit) {
+  for (Line<T, D> line(warp, begin);; line.advance()) {
+    line.start();
+    visit(line);
+    if (++begin == end) return;
+  }
+}
+
+}  // namespace structops::affine
