@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['theta_from_pixels']
 
-# %% ../../nbs/affine/15_pixels.ipynb #2df9dcc5
+# %% ../../nbs/affine/15_pixels.ipynb #d2dea3b1
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,27 +16,40 @@ from torch import Tensor
 from .warp_arguments import checked_size
 from ..runtime.arguments import check_choice, check_type, is_readable, shape_error
 from ..runtime.precision import precise
+from ..runtime.traceable import traceable
 
-# %% ../../nbs/affine/15_pixels.ipynb #ccfe68d9
-def _as_matrix(matrix: Any, d: int) -> Tensor:
-    """As (..., d, d + 1)."""
+# %% ../../nbs/affine/15_pixels.ipynb #c4e4b83c
+def _slack(last: Tensor, sides: Sequence[int]) -> Tensor:
+    return torch.tensor([0.01 / max(sides) ** 2] * len(sides) + [1e-6], device=last.device)
+
+
+def _as_matrix(matrix: Any, sides: Sequence[int]) -> Tensor:
+    """As (..., d, d + 1). A last row must move no pixel of an image with these `sides`."""
+    d = len(sides)
     if not isinstance(matrix, Tensor):
-        array = numpy.asarray(matrix)
-        if array.dtype.kind not in "fiu":
-            raise TypeError(f"matrix must be a tensor or array of real numbers, got {array.dtype}")
-        matrix = torch.from_numpy(numpy.array(array, numpy.float64, order="C"))
+        try:
+            matrix = torch.from_numpy(numpy.ascontiguousarray(matrix))
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"matrix must be a tensor or array of numbers, got {matrix!r}"
+            ) from None
+        matrix = matrix if matrix.is_complex() else matrix.double()
     if matrix.is_complex():
         raise TypeError(f"matrix must be real, got {matrix.dtype}")
     if matrix.shape[-2:] not in ((d, d + 1), (d + 1, d + 1)):
         raise shape_error("matrix", f"(..., {d}, {d + 1}) or (..., {d + 1}, {d + 1})", matrix)
     last = matrix[..., d:, :]
-    if is_readable(last) and (wrong := (last - torch.eye(d + 1)[d]).abs().amax(-1) > 1e-5).any():
+    if (
+        is_readable(last)
+        and (wrong := ~((last - torch.eye(d + 1)[d]).abs() <= _slack(last, sides)).all(-1)).any()
+    ):
         raise ValueError(
             f"matrix must end in the row {[0] * d + [1]}, got {last[wrong][0].tolist()}"
         )
     return matrix[..., :d, :]  # type: ignore[no-any-return]
 
-# %% ../../nbs/affine/15_pixels.ipynb #e021d8b2
+# %% ../../nbs/affine/15_pixels.ipynb #43c30e40
+@traceable
 def theta_from_pixels(
     matrix: Any,
     input_size: Sequence[int],
@@ -44,11 +57,12 @@ def theta_from_pixels(
     *,
     indexing: str = "ij",
     inverse: bool = False,
-    align_corners: bool = False,
+    align_corners: bool | None = False,
 ) -> Tensor:
     """The `theta` with which `warp` reads the input at `matrix @ (*index of the output, 1)`.
 
     - `matrix` is a tensor or an array, (..., d, d + 1) or homogeneous, in pixel or voxel indices.
+      A homogeneous one's last row is checked in plain calls on the CPU, and otherwise ignored.
     - The sizes are (H, W) or (D, H, W). By default the output's is the input's.
     - `indexing` is "ij" if the matrix has its axes in that order, as SciPy's has, or "xy" for the
       reverse, as OpenCV's has. `inverse` says that it maps the input to the output, as OpenCV's
@@ -61,8 +75,10 @@ def theta_from_pixels(
     m = n if output_size is None else checked_size("output_size", output_size, len(n))
     check_choice("indexing", indexing, ("ij", "xy"))
     check_type("inverse", inverse, bool)
+    align_corners = False if align_corners is None else align_corners
     check_type("align_corners", align_corners, bool)
-    given = _as_matrix(matrix, d := len(n))
+    given = _as_matrix(matrix, m)
+    d = len(n)
     A, s = precise(given).split(d, -1)
     if indexing == "ij":
         A, s = A.flip(-2, -1), s.flip(-2)
@@ -71,7 +87,7 @@ def theta_from_pixels(
         if is_readable(singular) and singular.any():
             raise ValueError(f"matrix must be invertible, got {given[singular != 0][0].tolist()}")
         s = -A @ s
-    inputs, outputs = (A.new_tensor(sizes[::-1])[:, None] for sizes in (n, m))
+    inputs, outputs = (torch.stack([A.new_full((1,), k) for k in sizes[::-1]]) for sizes in (n, m))
     shift = A @ (outputs - 1) + 2 * s - (inputs - 1)
     theta: Tensor = torch.cat([A * (outputs.T - int(align_corners)), shift], -1) / (
         inputs - int(align_corners)

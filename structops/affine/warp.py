@@ -94,7 +94,7 @@ def taps(x: Tensor, n: int, mode: int, padding: int, corners: bool) -> Iterator[
         inside = (index >= 0) & (index <= n - 1)
         yield Tap(index.where(inside, 0).long(), inside, weight, slope)
 
-# %% ../../nbs/affine/14_warp.ipynb #8f7bf4e2
+# %% ../../nbs/affine/14_warp.ipynb #cc28e51e
 class Corner(NamedTuple):
     """A tap on each axis. The tensors are (N, 1, pixels), and `at` counts along a flat image."""
 
@@ -124,6 +124,8 @@ def corners_of(
     wide |= any(isinstance(n, int) and n > 2**22 for n in (*image.shape[2:], *size))
     theta = precise(theta) if wide or mode in (NEAREST, LABEL) else theta.float()
     shape, xs = image.shape[2:], coordinates(theta, u, image.shape, size, corners)
+    if mode in (NEAREST, LABEL):
+        xs = (((x * 2**30).round() / 2**30).where(x.abs() < 2**30, x) for x in xs)
     axes = [
         list(taps(x.flatten(1)[:, None], shape[-1 - a], mode, padding, corners))
         for a, x in enumerate(xs)
@@ -135,7 +137,7 @@ def corners_of(
             weight = weight * tap.weight
         yield Corner(at, inside, weight, own)
 
-# %% ../../nbs/affine/14_warp.ipynb #7ee3b6e3
+# %% ../../nbs/affine/14_warp.ipynb #71016f98
 def heaviest(labels: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """The label whose weights sum to most, or the lowest of several such."""
     best, most = torch.zeros_like(labels[0]), torch.zeros_like(weights[0])
@@ -151,7 +153,7 @@ def warped(
 ) -> Tensor:
     """(N, C, *size), from an image (N or 1, C, *shape). `rule` is the padding and `corners`."""
     each = corners_of(image, theta, u, size, mode, *rule)  # type: ignore[arg-type]
-    pixels = image.int() if image.dtype in (torch.bool, torch.uint16) else image
+    pixels = image.int() if image.element_size() < 4 and not image.is_floating_point() else image
     if mode == LABEL:
         result = heaviest(*zip(*((c.read(pixels), c.weight) for c in each), strict=True))
     elif mode == NEAREST and not image.is_floating_point():
@@ -224,7 +226,7 @@ _operator = register(
     autocast="float32",
 )
 
-# %% ../../nbs/affine/14_warp.ipynb #385562a6
+# %% ../../nbs/affine/14_warp.ipynb #39c3faf9
 @traceable
 def warp(
     input: Tensor,
@@ -248,10 +250,12 @@ def warp(
       padding what falls outside counts for label 0.
     - `padding_mode` is "zeros", "border" or "reflection".
 
-    N may be any batch dimensions, and they broadcast: one image may have many transforms. The
-    result has the dtype of `input`, and `theta` and `displacement` may have any floating-point one.
-    An integer result is rounded and clamped, and has no gradient. Where a coordinate is NaN, the
-    result is NaN, or an integer's 0.
+    N may be any batch dimensions, or none: a 4-D `input` with a (3, 4) `theta` is one volume. The
+    other arguments have as many or none, and they broadcast, so one image may have many transforms.
+
+    The result has the dtype of `input`, though autocast makes half precision float32. `theta` and
+    `displacement` may have any floating-point one. An integer result is rounded and clamped, and
+    has no gradient. Where a coordinate is NaN, the result is NaN, or an integer's 0.
     """
     check_choice("mode", mode, MODES)
     check_choice("padding_mode", padding_mode, PADDINGS)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['MODES', 'PADDINGS', 'checked_size', 'result_shape', 'flattened']
 
-# %% ../../nbs/affine/90_warp_arguments.ipynb #32b06a99
+# %% ../../nbs/affine/90_warp_arguments.ipynb #bb62bb06
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -26,13 +27,14 @@ from structops.runtime.arguments import (
 from ..runtime.precision import REAL_DTYPES
 from ..runtime.rules import Spec
 
-# %% ../../nbs/affine/90_warp_arguments.ipynb #07320295
+# %% ../../nbs/affine/90_warp_arguments.ipynb #2c56687b
 MODES, PADDINGS = ("nearest", "bilinear", "bicubic", "label"), ("zeros", "border", "reflection")
 _INTEGERS = torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64, torch.bool
 
 
 def checked_size(name: str, size: Any, d: int | None = None) -> list[int]:
     """`size` as the sides of an image or a volume, or of the one with `d` axes."""
+    size = size.tolist() if isinstance(size, numpy.ndarray) else size
     if not isinstance(size, (tuple, list)):
         raise TypeError(f"{name} must be a tuple of integers, got {type(size).__name__}")
     sides = [check_integer(name, n, 1) for n in size]
@@ -74,8 +76,8 @@ def result_shape(*args: Any) -> list[Spec]:
         raise TypeError(f'input must {expected} for mode="{MODES[mode]}", got {input.dtype}')
     return [((count, input.shape[1], *size), input.dtype)]
 
-# %% ../../nbs/affine/90_warp_arguments.ipynb #1abad92d
-def _axes(input: Tensor, theta: Tensor | None, displacement: Tensor | None) -> int:
+# %% ../../nbs/affine/90_warp_arguments.ipynb #2d0fc16e
+def _axes(input: Tensor, theta: Tensor | None, displacement: Tensor | None, size: Any) -> int:
     if theta is not None:
         if theta.shape[-2:] not in ((2, 3), (3, 4)):
             raise shape_error("theta", "(N, 2, 3) or (N, 3, 4)", theta)
@@ -84,8 +86,12 @@ def _axes(input: Tensor, theta: Tensor | None, displacement: Tensor | None) -> i
         if displacement.shape[-1:] not in ((2,), (3,)):
             raise shape_error("displacement", "(N, H, W, 2) or (N, D, H, W, 3)", displacement)
         return 2 if displacement.shape[-1] == 2 else 3
-    if input.dim() not in (4, 5):
-        raise shape_error("input", "(N, C, H, W) or (N, C, D, H, W)", input)
+    if input.dim() not in (4, 5) or (
+        input.dim() == 4 and size is not None and len(checked_size("size", size)) == 3
+    ):
+        raise shape_error(
+            "input", "(N, C, H, W) or (N, C, D, H, W), with the sides that size has", input
+        )
     return input.dim() - 2
 
 
@@ -96,15 +102,27 @@ def _with_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor:
     return tensor.expand(*batch, *own).reshape(math.prod(batch), *own)
 
 
+def _check_ranks(batches: dict[str, Any], input: Tensor, d: int) -> None:
+    (_, own), *others = batches.items()
+    for name, batch in others:
+        volumes = input.dim() == 5 and d == 2 and not any(batch for _, batch in others)
+        if (batch and len(batch) != len(own)) or volumes:
+            form = f"(N, C, {', '.join('DHW'[-d:])})"
+            got = f"{len(batch)} beside an input of shape {tuple(input.shape)}"
+            raise ValueError(
+                f"{name} must have the batch dimensions N of a {d}-D input {form}, got {got}"
+            )
+
+# %% ../../nbs/affine/90_warp_arguments.ipynb #d2bcae58
 def flattened(
     input: Tensor, theta: Tensor | None, displacement: Tensor | None, size: Any
 ) -> list[Any]:
     """The batch dimensions, and then the private operator's first four arguments."""
     _check_tensors(input, theta, displacement)
-    d = _axes(input, theta, displacement)
+    d = _axes(input, theta, displacement, size)
     sides = ", ".join("DHW"[-d:])
-    if input.dim() <= d:
-        raise shape_error("input", f"(N, C, {sides})", input)
+    if input.dim() <= d or 0 in input.shape[-d:]:
+        raise shape_error("input", f"(N, C, {sides}), with sides of at least 1", input)
     if displacement is not None and (displacement.dim() <= d or displacement.shape[-1] != d):
         raise shape_error("displacement", f"(N, {sides}, {d})", displacement)
     usual = input.shape[-d:] if displacement is None else displacement.shape[-d - 1 : -1]
@@ -114,12 +132,7 @@ def flattened(
     theta = torch.eye(d, d + 1, device=input.device) if theta is None else theta
     batches = {"input": input.shape[: -d - 1], "theta": theta.shape[:-2]}
     batches |= {} if displacement is None else {"displacement": displacement.shape[: -d - 1]}
-    for name, own in batches.items():
-        if own and len(own) != len(batches["input"]):
-            got = f"{tuple(own)} beside {tuple(batches['input'])}, in a {d}-D warp"
-            raise ValueError(
-                f"{name} must have as many batch dimensions as input, or none, got {got}"
-            )
+    _check_ranks(batches, input, d)
     batch = common_batch(batches, 0)
     image = _with_batch(
         input, batches["input"] if all(map(is_one, batches["input"])) else batch, d + 1

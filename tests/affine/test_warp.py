@@ -149,6 +149,42 @@ def test_wild_coordinates_never_become_indices(mode, dtype, device):
     assert all(value in (0, 7) or math.isnan(value) for value in reflection.round().tolist())
 
 
+def test_ties_fall_by_the_rule_at_sizes_that_do_not_divide(device):
+    for n, m in [(24, 20), (16, 20), (28, 14), (30, 35)]:
+        twice = torch.arange(1, 2 * m, 2) * n - m  # 2m times the coordinate
+        expected = {
+            "nearest": (twice.double() / (2 * m)).round(),
+            "label": (twice + m - 1) // (2 * m),
+        }
+        for mode, indices in expected.items():
+            found = run(
+                device, torch.arange(n).view(1, 1, 1, n), None, None, (1, m), mode, "border"
+            )
+            assert found.flatten().equal(indices.long().clamp(0, n - 1))
+
+
+def test_volumes_under_a_bare_2d_theta_are_refused():
+    with pytest.raises(ValueError, match=r"^theta must have the batch dimensions N of a 2-D input"):
+        warp(torch.zeros(2, 1, 4, 5, 6), torch.eye(2, 3))
+
+
+@pytest.mark.full
+def test_integer_images_run_in_onnxruntime():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    image, theta, *_ = problem(2)
+
+    class Model(torch.nn.Module):
+        def forward(self, image, matrix):
+            return warp(image, theta_from_pixels(matrix, image.shape[2:]), mode="nearest")
+
+    args = (99 * image).short(), theta
+    file = torch.onnx.export(Model().eval(), args, verbose=False).model_proto.SerializeToString()
+    (found,) = onnxruntime.InferenceSession(file).run(
+        None, {"image": args[0].numpy(), "matrix": theta.numpy()}
+    )
+    assert torch.from_numpy(found).equal(Model()(*args))
+
+
 def test_a_nan_on_the_edge_stays_out_of_the_padding(device):
     image = torch.full((1, 1, 4, 4), math.nan)
     assert not run(device, image, torch.tensor([[1.0, 0, 4], [0, 1, 0]])).any()
@@ -271,6 +307,7 @@ def test_a_matrix_in_pixels_is_differentiable_and_bad_ones_are_refused():
     for args, options, message in [
         ((numpy.eye(2), (5, 7)), {}, "matrix must have shape"),
         ((numpy.ones((3, 3)), (5, 7)), {}, "matrix must end in the row"),
+        (([[1, 0, 0], [0, 1, 0], [9e-6, 0, 1]], (4000, 4000)), {}, "matrix must end in the row"),
         ((numpy.ones((2, 3)), (5, 7)), {"inverse": True}, "matrix must be invertible"),
         (("eye", (5, 7)), {}, "matrix must be a tensor"),
         ((matrix, (1, 1, 5, 7)), {}, "input_size must"),

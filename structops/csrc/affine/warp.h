@@ -60,6 +60,7 @@ struct Warp {
   template <class T>
   void backward(const T* grad, T* d_input, T* d_theta, T* d_displacement, Executor on) const;
 
+  STRUCTOPS_HOST_DEVICE bool chooses() const { return mode == kNearest || mode == kLabel; }
   STRUCTOPS_HOST_DEVICE int64_t image() const { return in[0] * in[1] * in[2]; }
   STRUCTOPS_HOST_DEVICE int64_t pixels() const { return out[0] * out[1] * out[2]; }
 

@@ -73,9 +73,8 @@ class WarpCall {
       longest = std::max<double>({longest, double(job.in[a]), double(job.out[a])});
     }
     const Pixel pixel = pixel_of(input);
-    job.in_double = mode == kNearest || mode == kLabel ||
-                    pixel.bytes >= (pixel.is_integer() ? 4 : 8) || longest > 1 << 22 ||
-                    std::max<double>(span, job.image()) >= 0x1p31;
+    job.in_double = job.chooses() || pixel.bytes >= (pixel.is_integer() ? 4 : 8) ||
+                    longest > 1 << 22 || std::max<double>(span, job.image()) >= 0x1p31;
   }
 
   Shape result;

@@ -67,6 +67,7 @@ struct Reader {
                                          : T(static_cast<const float*>(warp.displacement)[moved]));
       }
     }
+    if constexpr (sizeof(T) == 8 && K < 4) at = warp.chooses() ? snapped(at) : at;
     return {at, warp.in[a], warp.padding, warp.align_corners};
   }
 

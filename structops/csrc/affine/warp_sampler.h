@@ -147,6 +147,9 @@ struct Taps {
     for (int a = 0; a < D; ++a) coordinates[a] = line.coordinate(a, x, count);
     STRUCTOPS_UNROLL
     for (int a = 0; a < D; ++a) {
+      if constexpr (sizeof(T) == 8 && K < 4) {
+        if (warp.chooses()) coordinates[a] = snapped(coordinates[a]);
+      }
       const Stencil<T, K, V> stencil(coordinates[a], warp.in[a], warp.padding, warp.align_corners);
       STRUCTOPS_UNROLL
       for (int k = 0; k < K; ++k) {

@@ -28,6 +28,12 @@ STRUCTOPS_TAP V floored(V x) {
   return near > x ? near - 1 : near;
 }
 
+// Where a coordinate chooses between pixels, a tie must not depend on how it was rounded.
+template <class V>
+STRUCTOPS_TAP V snapped(V x) {
+  return magnitude(x) < 0x1p30 ? rounded<double>(x * 0x1p30) * 0x1p-30 : x;
+}
+
 // NaN stays NaN.
 template <class T, class V>
 STRUCTOPS_TAP V clamped(V x, T low, T high) {
