@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['WAVES', 'by_neighbors', 'by_waves', 'errors', 'Predictor']
 
-# %% ../../nbs/gp/42_simulation.ipynb #31dddddc
+# %% ../../nbs/gp/42_simulation.ipynb #33492b17
 import math
-from functools import cached_property
 
 import numpy
 import torch
@@ -102,7 +101,7 @@ def errors(
     measured.addcmul_(noise.sqrt()[:, None], white(len(points)))
     return truth.sub_(kernel.given(x, points, measured, near, noise)[0])
 
-# %% ../../nbs/gp/42_simulation.ipynb #119fb0d4
+# %% ../../nbs/gp/42_simulation.ipynb #b50dfe94
 class Predictor:
     """What a posterior says of new points, which have their covariates as extra columns."""
 
@@ -111,11 +110,9 @@ class Predictor:
         self.kernel: Covariance = posterior.kernel  # type: ignore[assignment]
         self.exact = posterior if isinstance(posterior, Exact) else None
         self.dims, self.count = len(self.kernel.lengthscale), 30 if self.exact else count
+        self.sites = self._pooled()
 
-    @cached_property
-    @torch.inference_mode(False)
-    def sites(self) -> Sites | None:
-        """The data, pooled."""
+    def _pooled(self) -> Sites | None:
         if not (survey := self.survey):
             return None
         columns = torch.cat([survey.y[:, None], self.posterior.features(survey.x)], 1)

@@ -43,7 +43,7 @@ def pools(kernel: Covariance, places: Array, noise: float) -> Array:
         crowd = max(1, crowd / 2 ** (places.shape[1] / 2))
     return numpy.arange(len(places))
 
-# %% ../../nbs/gp/41_sites.ipynb #6b4d5b72
+# %% ../../nbs/gp/41_sites.ipynb #a844c68b
 class Nets:
     """Trees on ordered `places` and on their nets, which choose `count` of them for a new place."""
 
@@ -52,6 +52,15 @@ class Nets:
         sizes = numpy.geomspace(len(places) / 12, max(len(places) / 3000, count / 3), 4 * coarse)
         places = jittered(places)
         self.trees = [Tree(places[: int(size)]) for size in (len(places), *sizes)]
+
+    def surrounding(self, places: Array) -> tuple[Array, Array]:
+        """Half as many of the nearest, and whether each quadrant around a place has two of them."""
+        rows, tree = self.trees[0].nearest(places, self.count // 2)[1], self.trees[0].tree
+        quadrants = sum(
+            (tree.data[:, a][rows] > places[:, a, None]).view("u1") << a for a in range(tree.m)
+        )
+        counts = [numpy.count_nonzero(quadrants == q, axis=1) for q in range(2**tree.m)]
+        return rows, numpy.min(counts, 0) >= 2
 
     def chosen(self, places: Array, first: int) -> Array:
         """Their numbers, counted from `first`, or −1."""
@@ -86,7 +95,7 @@ def _shares(tables: list[Tensor], variance: float, count: int) -> list[int]:
         shares[k] = min(len(tables[k]), max(1, shares[k] + count - sum(shares)))
     return shares
 
-# %% ../../nbs/gp/41_sites.ipynb #8f0a2440
+# %% ../../nbs/gp/41_sites.ipynb #7142debe
 class Sites:
     """Pooled `points` (N, d), with their `columns` and `noise`, that predict from some `count`."""
 
@@ -107,7 +116,9 @@ class Sites:
         self.lags, self.columns, noise = (
             t.contiguous() for t in torch.cat(tables).tensor_split([d, -1], 1)
         )
-        self.noise = noise[:, 0]
+        self.noise, self.loudest = noise[:, 0], noise.max()
+        rough = kernel.name in ("matern12", "matern32") and d <= 2 and len(tables) == 1
+        self.screens = rough and len(noise) > 4 * count >= 120 and self.loudest < 0.01 * variance
 
     def _places(self, lags: Tensor) -> Array:
         return (
@@ -122,13 +133,21 @@ class Sites:
         ]
         return torch.from_numpy(numpy.concatenate(found, 1)).to(x.device)
 
+    def _given(self, x: Tensor, neighbors: Tensor) -> tuple[Tensor, Tensor]:
+        return self.kernel.given(x - self.origin, self.lags, self.columns, neighbors, self.noise)
+
+    def _krige(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.screens:
+            return self._given(x, self.neighbors(x))
+        rows, surrounded = self.nets[0].surrounding(self._places(x - self.origin))
+        kriged, variances = self._given(x, torch.from_numpy(rows).to(x.device))
+        again = ~torch.from_numpy(surrounded).to(x.device) | (
+            (variances < self.loudest) & (self.loudest > 1e-6 * self.kernel.outputscale)
+        )
+        better, least = self._given(x[again], self.neighbors(x[again]))
+        return kriged.index_put((again,), better), variances.index_put((again,), least)
+
     def krige(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The kriged columns at `x` (n, d), and the variances."""
-        found = [
-            self.kernel.given(
-                part - self.origin, self.lags, self.columns, self.neighbors(part), self.noise
-            )
-            for part in x.split(2**14)
-        ]
-        kriged, variances = zip(*found, strict=True)
+        kriged, variances = zip(*map(self._krige, x.split(2**14)), strict=True)
         return torch.cat(kriged), torch.cat(variances)

@@ -23,15 +23,15 @@ from ..runtime.onnx import check_untraced
 from ..runtime.processes import Processes
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/gp/44_vecchia_gp.ipynb #52371c21
+# %% ../../nbs/gp/44_vecchia_gp.ipynb #94284fe3
 @leaf("predict")
 class VecchiaGP(VecchiaState):
     """Gaussian process regression by nearest neighbours, on any number of points, in any units.
 
     - `kernel`: "matern12", "matern32", "matern52" or "rbf", as GPyTorch defines them.
     - `num_neighbors`: each point's likelihood is conditioned on this many, at most 512. A
-      prediction takes three times as many, or 120 if that is less, but never fewer. With at least
-      as many as there are points, which may then be 16,384, the model is the exact process.
+      prediction takes up to three times as many. With at least as many as there are points, which
+      may then be 16,384, the model is the exact process.
     - `ard`: whether each axis has its own lengthscale. Set it if the axes have different units.
     - `mean`: "constant", "linear" or "zero". It is estimated by generalised least squares.
     - `process_group`: a `torch.distributed` group. Each process then gives `fit` its own shard, and

@@ -53,7 +53,9 @@ __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> shar
       const int count = std::min<int64_t>(kLanes<T>, width - x);
       const T* const grad =
           share.grad + line.sample * warp.channels * pixels + line.first_pixel() + x;
-      const Taps<T, D, K> taps(warp, line, x, count);
+      V at[D];
+      line.coordinates(x, count, at);
+      const Taps<T, D, K> taps(warp, at);
       if (share.d_input) {
         const bool first = warp.shared || line.sample == first_sample;
         spread(warp, taps, grad,

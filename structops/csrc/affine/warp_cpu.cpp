@@ -19,16 +19,35 @@ STRUCTOPS_INLINE void each_vector(const Warp& warp, char* output, int64_t begin,
     char* const row = output + line.sample * warp.channels * plane + line.first_pixel() * bytes;
     for (int64_t x = 0; x < width; x += kLanes<T>) {
       const int count = std::min<int64_t>(kLanes<T>, width - x);
-      const Taps<T, D, K> taps(warp, line, x, count);
-      Integers<T> offsets[kTaps];
-      taps.locate(warp.strides, offsets);
-      for (int64_t c = 0; c < warp.channels; ++c) {
-        Vec<N> found[kTaps];
-        const char* const channel = image + c * warp.channel_stride * bytes;
-        line.prefetch(channel, offsets);
-        fetch(channel, offsets, kTaps, found);
-        write(taps, found, row + c * plane + x * bytes, count);
+      const auto visit = [&](const Taps<T, D, K>& taps, auto read) {
+        Integers<T> offsets[kTaps];
+        taps.locate(warp.strides, offsets);
+        for (int64_t c = 0; c < warp.channels; ++c) {
+          Vec<N> found[kTaps];
+          const char* const channel = image + c * warp.channel_stride * bytes;
+          line.prefetch(channel, offsets);
+          read(channel, offsets, kTaps, found);
+          write(taps, found, row + c * plane + x * bytes, count);
+        }
+      };
+      Vec<T> at[D];
+      line.coordinates(x, count, at);
+      if constexpr (std::is_same_v<N, float> && K == 2) {
+        if (line.all_within(at)) {
+          // Each pair is then at a fixed distance from the first.
+          const auto pairs = [&](const char* channel, auto* offsets, int, Vec<N>* found) {
+            const Lanes<int32_t> first(*offsets);
+            STRUCTOPS_UNROLL
+            for (int i = 0; i < kTaps / 2; ++i) {
+              const int64_t apart = i % 2 * warp.strides[1] + i / 2 * warp.strides[2];
+              gather_pairs(channel + 4 * apart, first, found[2 * i], found[2 * i + 1]);
+            }
+          };
+          fetch == fetch_pairs ? visit(Taps<T, D, K>(at), pairs) : visit(Taps<T, D, K>(at), fetch);
+          continue;
+        }
       }
+      visit(Taps<T, D, K>(warp, at), fetch);
     }
   });
 }

@@ -54,16 +54,22 @@ void fetch(const char* pixels, const Integers<N>* at, int count, Vec<N>* found) 
   }
 }
 
-// The same for float32 rows of two or more. Two taps along x are then side by side, or the same,
+STRUCTOPS_INLINE void gather_pairs(const char* pixels, const Lanes<int32_t>& at, Vec<float>& left,
+                                   Vec<float>& right) {
+  const auto a = Vec<float>(gather<double, double, 4>(pixels, at.lane));
+  const auto b = Vec<float>(gather<double, double, 4>(pixels, at.lane + kLanes<double>));
+  left = shuffle<every_other<0>>(a, b), right = shuffle<every_other<1>>(a, b);
+}
+
+// `fetch` for float32 rows of two or more. Two taps along x are then side by side, or the same,
 // and one load gets both.
 inline void fetch_pairs(const char* pixels, const Integers<float>* at, int count,
                         Vec<float>* found) {
   for (int i = 0; i < count; i += 2) {
     const Integers<float> start = larger(larger(at[i], at[i + 1]) - 1, Integers<float>{});
     const Lanes<int32_t> own(start);
-    const auto a = Vec<float>(gather<double, double, 4>(pixels, own.lane));
-    const auto b = Vec<float>(gather<double, double, 4>(pixels, own.lane + kLanes<double>));
-    const Vec<float> left = shuffle<every_other<0>>(a, b), right = shuffle<every_other<1>>(a, b);
+    Vec<float> left, right;
+    gather_pairs(pixels, own, left, right);
     found[i] = at[i] == start ? left : right, found[i + 1] = at[i + 1] == start ? left : right;
   }
 }

@@ -29,6 +29,7 @@ class Line {
     sample = row / warp.out[1] / warp.out[2];
     at_[1] = row % warp.out[1], at_[2] = row / warp.out[1] % warp.out[2];
     for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane;
+    for (int a = 0; a < D; ++a) last_[a] = warp.in[a] - 1;
     read_theta();
   }
 
@@ -71,6 +72,22 @@ class Line {
     const V moved = warp_.displacement_in_double ? strided<double>(first, stride, count)
                                                  : strided<float>(first, stride, count);
     return affine + T(warp_.unit(a)) * moved;
+  }
+
+  STRUCTOPS_INLINE void coordinates(int64_t x, int count, V (&found)[D]) const {
+    STRUCTOPS_UNROLL
+    for (int a = 0; a < D; ++a) found[a] = coordinate(a, x, count);
+  }
+
+  // Whether all lanes lie between the outer pixels, where padding plays no part.
+  STRUCTOPS_INLINE bool all_within(const V (&at)[D]) const {
+    Integers<T> outside = {};
+    STRUCTOPS_UNROLL
+    for (int a = 0; a < D; ++a) {  // as integers, a NaN or a negative number is above any size
+      using Bits = Vec<std::make_unsigned_t<BitsOf<T>>>;
+      outside |= Bits(at[a]) >= Bits(V{} + last_[a]);
+    }
+    return !any_lane(outside);
   }
 
   // A turned row runs across the input's, which no hardware prefetcher follows. So this asks for
@@ -121,7 +138,7 @@ class Line {
   int64_t at_[3], moved_;
   uintptr_t ahead_;
   double matrix_[D][D + 1];
-  T origin_[D], step_[D];
+  T origin_[D], step_[D], last_[D];
 };
 
 // A value, and its slopes along the axes.
@@ -141,10 +158,18 @@ struct Taps {
   I index[D][K], inside[D][K];
   V weight[D][K], slope[D][K];
 
-  STRUCTOPS_INLINE Taps(const Warp& warp, const Line<T, D>& line, int64_t x, int count) {
-    V coordinates[D];
+  // Two taps on each axis, of coordinates that are `all_within` the image.
+  STRUCTOPS_INLINE explicit Taps(const V (&coordinates)[D]) {
     STRUCTOPS_UNROLL
-    for (int a = 0; a < D; ++a) coordinates[a] = line.coordinate(a, x, count);
+    for (int a = 0; a < D; ++a) {
+      index[a][0] = __builtin_convertvector(coordinates[a], I), index[a][1] = index[a][0] + 1;
+      weight[a][1] = coordinates[a] - __builtin_convertvector(index[a][0], V),
+      weight[a][0] = 1 - weight[a][1];
+      inside[a][0] = inside[a][1] = I{} - 1, slope[a][0] = V{} - 1, slope[a][1] = V{} + 1;
+    }
+  }
+
+  STRUCTOPS_INLINE Taps(const Warp& warp, V (&coordinates)[D]) {
     STRUCTOPS_UNROLL
     for (int a = 0; a < D; ++a) {
       if constexpr (sizeof(T) == 8 && K < 4) {

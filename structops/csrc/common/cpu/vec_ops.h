@@ -154,11 +154,17 @@ STRUCTOPS_INLINE bool any_lane(bool mask) { return mask; }
 
 template <class Mask>
 STRUCTOPS_INLINE bool any_lane(Mask mask) {
+#if defined(__AVX512DQ__) && STRUCTOPS_VECTOR_BYTES == 64
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__) && STRUCTOPS_VECTOR_BYTES == 32
+  return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
+#else
   const auto words = Vec<uint64_t>(mask);
   uint64_t all = 0;
 #pragma GCC unroll 8
   for (int i = 0; i < kLanes<uint64_t>; ++i) all |= words[i];
   return all != 0;
+#endif
 }
 
 }  // namespace structops
