@@ -45,16 +45,17 @@ def tables(results: dict[str, Any]) -> dict[str, Table]:
     """By title: our time, each peer's as a multiple of it, and our memory."""
     found = {}
     for title, cases in by_table(results).items():
-        peers = [name for name in cases[0]["times"] if name != "structops"]
-        memory = all(case.get("memory") for case in cases)
-        errors = [f"error of {name}" for name in cases[0].get("errors", ())]
+        peers = list(dict.fromkeys(name for case in cases for name in case["times"]))[1:]
+        scored = list(dict.fromkeys(name for case in cases for name in case.get("errors", ())))
+        memory = any(case.get("memory") for case in cases)
+        errors = [f"error of {name}" for name in scored]
         table = [["Size", "structops", *peers, *["memory"] * memory, *errors]]
         for case in cases:
-            ours = case["times"]["structops"]
+            ours, own = case["times"]["structops"], case.get("errors", {})
             table.append([case["label"], f"{duration(ours['seconds'])} ±{ours['spread'] / 2:.0%}"])
-            table[-1] += [times(ratio(case, peer)) for peer in peers]
-            table[-1] += [times(case["memory"])] if memory else []
-            table[-1] += [f"{error:.4f}" for error in case.get("errors", {}).values()]
+            table[-1] += [times(ratio(case, p)) if p in case["times"] else "" for p in peers]
+            table[-1] += [times(case["memory"]) if case.get("memory") else ""] * memory
+            table[-1] += [f"{own[name]:.4f}" if name in own else "" for name in scored]
         found[title] = table
     if start_up := results["start_up"]:
         steps = list(next(iter(start_up.values())))

@@ -33,8 +33,9 @@ def race(
     """Each contender's median `seconds` per call, and `spread`: the interquartile range over it."""
     calls, seconds = {}, {}
     for name, work in contenders.items():
-        work()
         seconds[name] = seconds_of(work)
+        if seconds[name] < 5 or rounds > 2:  # or it is slow, and was not only cold
+            seconds[name] = seconds_of(work)
         calls[name] = max(1, round(turn / seconds[name]))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):

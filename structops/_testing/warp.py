@@ -63,7 +63,10 @@ def _dense(input: Tensor, theta: Tensor, u: Tensor | None, size: Any, *rule: Any
 
 
 def _sample(d: int, source: Source) -> Arguments:
-    """No coordinate is near a kink, where rounding would choose between two slopes."""
+    """No coordinate is near a kink, where rounding would choose between two slopes.
+
+    That cannot be had at the larger sizes of a sweep, which only times them.
+    """
     shape = (*[source.size(1, 2, 3)] * (d - 2), source.size(1, 2, 5), source.size(1, 11, 6))
     size = (*[source.size(1, 3, 2)] * (d - 2), source.size(1, 4, 2), source.size(1, 35, 16, 19))
     corners, moves = source.pick([True, False]), source.pick([False, True])
@@ -78,7 +81,7 @@ def _sample(d: int, source: Source) -> Arguments:
         twice = 2 * _coordinates(
             theta.double(), u.double() if moves else None, shape, size, corners
         )
-        long = twice.new_tensor(shape[::-1]) > corners
+        long = (twice.new_tensor(shape[::-1]) > corners) & (math.prod(size) < 500)
         redraw = ((twice - twice.round()).abs() < 1e-4).logical_and(long).flatten(-2).any(-1)
     mode = source.pick(
         ["nearest", "bicubic", "bilinear"] if d == 2 else ["nearest", "bilinear", "bicubic"]

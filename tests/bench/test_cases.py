@@ -7,6 +7,7 @@ import torch
 
 from structops._bench import butterfly, gp
 from structops._bench.case import TRAINING, Case
+from structops._bench.report import tables
 from structops._bench.run import run_case
 from structops._bench.table import cases_of
 from structops.runtime.toolchain import families
@@ -30,6 +31,8 @@ def test_a_family_has_distinct_cases_for_each_device(family, device):
         ("spectral", "Spectral, (256", "top_eigh", {"torch"}),
         ("interpolation", "Interpolation", "Wᵀ, 4 taps", {"CSR"}),
         ("recurrent", "Recurrent", "(100, 8, 64), VarSkipGRU", {"loop", "torch"}),
+        ("vecchia", "vecchia_conditional, forward", "(2000, 2, 60)", {"derivation"}),
+        ("affine", "warp, forward", "(1, 1, 128, 128, 128), displaced", {"torch"}),
         ("affine", "baddbmm", "(10000, 4, 4, 4)", {"torch"}),
     ],
 )
@@ -77,3 +80,14 @@ def test_without_a_compiler_the_compiled_peer_is_left_out(monkeypatch, tmp_path)
     assert set(run_case(case)["times"]) == {"structops", "compiled"}
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     assert set(run_case(case)["times"]) == {"structops"}
+
+
+def test_cases_of_one_table_may_have_different_peers():
+    def result(peer, **more):
+        times = {"structops": {"seconds": 1, "spread": 0}, peer: {"seconds": 2, "spread": 0}}
+        return {"table": "toy", "label": peer, "times": times, **more}
+
+    cases = [result("a", errors={"a": 0.5}), result("b", memory=3)]
+    heading, first, second = tables({"cases": cases, "start_up": {}})["toy"]
+    assert heading[2:] == ["a", "b", "memory", "error of a"]
+    assert [list(map(bool, row[2:])) for row in (first, second)] == [[1, 0, 0, 1], [0, 1, 1, 0]]
