@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from matplotlib import cbook
 from torch import Tensor, nn
 
 Run = dict[str, Any]
@@ -45,6 +46,15 @@ def speeches(first: int = 1790, last: int = 2024) -> Splits:
 
     texts = [sotu.raw(name) for name in sorted(sotu.fileids()) if first <= int(name[:4]) <= last]
     return Splits([text for i, text in enumerate(texts) if i % 5 != 4], texts[4::10], texts[9::10])
+
+
+def heights() -> Splits:
+    """100,000, 10,000 and 28,632 positions (N, 2) in the unit square, and standardised heights."""
+    metres = torch.tensor(cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"]).float()
+    x = torch.cartesian_prod(*(torch.linspace(0, 1, size) for size in metres.shape))
+    y = ((metres - metres.mean()) / metres.std()).flatten()
+    parts = _shuffled(len(y)).tensor_split([100_000, 110_000])
+    return Splits(*((x[part], y[part]) for part in parts))
 
 
 def train(model: nn.Module, next_loss: Callable[[], Tensor], rate: float, steps: int) -> Run:

@@ -23,6 +23,10 @@ def test_speeches():
     assert [len(part) for part in helpers.speeches(1820, 1839)] == [16, 2, 2]
 
 
+def test_heights():
+    assert [len(y) for _, y in helpers.heights()] == [100_000, 10_000, 28_632]
+
+
 def test_the_best_rate_is_kept_and_nan_is_never_the_best():
     def parabola(rate):
         return {"rate": rate, "validation": (rate - 2) ** 2 if rate < 9 else torch.nan}
