@@ -183,8 +183,9 @@ def test_draws_have_the_posteriors_mean_and_joint_covariance(kernel, d, count):
     x, y, scales = rand(120, d), rand(120), (0.1 * d, 2.0, 0.01)
     new = torch.cat([rand(30, d), 0.5 + 0.05 * rand(20, d), 9 + rand(5, d), x[:3], x[:3]])
     gp = model(kernel, scales, num_neighbors=count).fit(x, y, steps=0)
-    _, _, covariance = dense(kernel, scales, x, y, 0 * x[:, :1] + 1, new, 0 * new[:, :1] + 1)
-    (mean, std), draws = gp.predict(new, True), gp.sample(new, 4000)
+    _, mean, covariance = dense(kernel, scales, x, y, 0 * x[:, :1] + 1, new, 0 * new[:, :1] + 1)
+    std, draws = gp.predict(new, True)[1], gp.sample(new, 4000)
+    mean = gp.predict(new) if kernel == "rbf" else mean  # its draws are about the plain map
     assert ((draws.mean(0) - mean) / std).abs().max() < 0.07
     assert ((draws.T.cov() - covariance) / std.outer(std)).abs().max() < 0.17
     steps = covariance.diff(dim=0).diff(dim=1).diagonal()  # between points that are close, too
@@ -269,3 +270,13 @@ def test_poor_readings_do_not_crowd_out_precise_ones(poor):
     fits = (VecchiaGP().fit(x[:n], y[:n], noise=noise[:n], progress=False) for n in (100, 2500))
     alone, together = ((gp.predict(new) - waves(1.5 * new)).std() for gp in fits)
     assert together < 1.1 * alone
+
+
+@pytest.mark.parametrize(("kernel", "lengthscale"), [("matern32", 12), ("matern52", 6)])
+def test_draws_in_a_gap_are_no_rougher_than_the_field(kernel, lengthscale):
+    lattice = torch.cartesian_prod(*[torch.arange(-16.0, 17).double()] * 2)
+    x, new = lattice[lattice.norm(dim=1) > 12], lattice[lattice.abs().amax(1) <= 8].view(17, 17, 2)
+    y = field(kernel, x, lengthscale)
+    fits = (model(kernel, (lengthscale, 1, 1e-6), num_neighbors=m) for m in (20, len(x)))
+    ours, exact = (gp.fit(x, y, steps=0).sample(new, 100).diff(2).std() for gp in fits)
+    assert abs(ours / exact - 1) < 0.05
