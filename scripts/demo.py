@@ -218,10 +218,10 @@ def vecchia(ax: Axes) -> str:
     within = (mean - heights).abs() < 1.96 * (std.square() + model.noise).sqrt()
     held = within[~surveyed].float().mean().item()
     require("the intervals' distance from 95%", abs(held - 0.95), 0.04)
-    print(f"  Kriging learns from {len(y):,} raw heights, and simulates a strip that has none.")
-    print(f"  Its 95% intervals hold {held:.0%} of the other heights.")
+    print(f"  Kriged from {len(y):,} raw heights, 95% intervals hold {held:.0%} of the others.")
     show(ax, mean.view_as(metres), model.sample(everywhere).view_as(metres), cmap="terrain")
     ax.set(xlabel="a map, which is smooth in the strip without data, and a simulation")
+    x, y = x[::4], y[::4]  # plain torch is slow
     given = vecchia_neighbors(x), *(t.item() for t in (model.lengthscale, model.outputscale)), 1.0
 
     def means(backend: str, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ inline Threads workers_for(const Warp& warp, Threads on) {
   const double taps = warp.mode == kNearest   ? 2
                       : warp.mode == kBicubic ? 1 << 2 * warp.axes
                                               : 1 << warp.axes;
-  on = on.for_work(2 * taps * warp.channels * rows_of(warp) * warp.out[0]);
+  on = on.for_work(taps / 2 * warp.channels * rows_of(warp) * warp.out[0]);
   on.count = std::min<int64_t>(on.count, rows_of(warp));
   return on;
 }
