@@ -555,6 +555,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                      'structops.gp.ascent.Bar.show': ('gp/ascent.html#bar.show', 'structops/gp/ascent.py'),
                                      'structops.gp.ascent.Look': ('gp/ascent.html#look', 'structops/gp/ascent.py'),
                                      'structops.gp.ascent.Look.rise': ('gp/ascent.html#look.rise', 'structops/gp/ascent.py'),
+                                     'structops.gp.ascent.climb': ('gp/ascent.html#climb', 'structops/gp/ascent.py'),
                                      'structops.gp.ascent.leg': ('gp/ascent.html#leg', 'structops/gp/ascent.py')},
             'structops.gp.calibration': { 'structops.gp.calibration.Calibration': ( 'gp/calibration.html#calibration',
                                                                                     'structops/gp/calibration.py'),

@@ -6,7 +6,7 @@
 __all__ = ['Solver', 'Looker', 'unpacked', 'look_at', 'highest', 'curvature_at', 'Landscape', 'Climbing', 'Looking',
            'Calibration']
 
-# %% ../../nbs/gp/43_calibration.ipynb #07ae3448
+# %% ../../nbs/gp/43_calibration.ipynb #5fd2c577
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .ascent import RADIUS, Ascent, Bar, Look, leg
+from .ascent import Ascent, Bar, Look, climb
 from .kriging import Exact, Posterior
 from .survey import Covariance, Sequential, Survey, Terms
 from ..runtime.processes import Processes
@@ -102,7 +102,7 @@ class Landscape:
         )
         return [self._at(n.minimum(self.spans), 1 - noise, noise / (1 - noise)) for n in lengths]
 
-# %% ../../nbs/gp/43_calibration.ipynb #41dc658a
+# %% ../../nbs/gp/43_calibration.ipynb #eb5941ee
 class Climbing:
     """Ascents in a `space`. `best` is the best look so far, also after an interruption."""
 
@@ -122,9 +122,11 @@ class Climbing:
 
     def _ascend(self, look: Looker, start: Look, guide: Looker, tolerance: float) -> Ascent:
         """Climbs `look`, with the curvature of the cheap `guide`."""
-        space, centre = self.space, start.point
-        curvature = curvature_at(guide, guide(centre), space.free)
-        ascent = Ascent(start, curvature, space.low, space.high)
+
+        def guess(point: Tensor) -> Tensor:
+            return curvature_at(guide, guide(point), self.space.free)
+
+        ascent = Ascent(start, guess(start.point), self.space.low, self.space.high)
 
         def finished() -> bool:
             if self.best is None or ascent.top.value > self.best.value:
@@ -132,12 +134,7 @@ class Climbing:
                 self.bar.show(ascent.top.value)
             return ascent.steps >= self.steps or ascent.promise() < tolerance
 
-        while not finished():
-            if (ascent.top.point - centre).norm() > 0.9 * RADIUS:
-                centre = ascent.top.point
-                ascent.curvature = curvature_at(guide, guide(centre), space.free)
-            elif not leg(ascent, look, finished):
-                break
+        climb(ascent, look, finished, guess)
         return ascent
 
     def _finish(

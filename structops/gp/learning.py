@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Likelihood', 'look_at', 'information', 'highest', 'ladders', 'rivals', 'revivals', 'Record', 'Climber', 'Search']
 
-# %% ../../nbs/gp/17_learning.ipynb #42c93976
+# %% ../../nbs/gp/17_learning.ipynb #c90153db
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,7 +16,7 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor, nn
 
-from .ascent import RADIUS, Ascent, Bar, Look, leg
+from .ascent import Ascent, Bar, Look, climb
 from .hyperparameters import Hyperparameters, Scales
 from .hyperparameters import pilot as pilot
 
@@ -167,7 +167,7 @@ class Record:
         if kind is None and self._last:
             self._last.warn_above(2 if self._last.top.error else 0.01, NumericalWarning)
 
-# %% ../../nbs/gp/17_learning.ipynb #68a3af4d
+# %% ../../nbs/gp/17_learning.ipynb #db3c8ab1
 class Climber(Record):
     """A record that can be improved."""
 
@@ -198,12 +198,8 @@ class Climber(Record):
                 self._bar.show(ascent.top.value)
             return ascent.steps >= self._steps or ascent.promise() < tolerance
 
-        while not finished():
-            if (ascent.top.point - centre).norm() > 0.9 * RADIUS:
-                centre = ascent.top.point
-                ascent.curvature = information(space, centre, count)
-            elif not leg(ascent, partial(look_at, space, likelihood), finished):
-                break
+        guess = partial(information, space, count=count)
+        climb(ascent, partial(look_at, space, likelihood), finished, guess)
         return ascent
 
     def _doubt(self, likelihood: Likelihood, best: Look) -> None:
