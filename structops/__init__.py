@@ -47,12 +47,18 @@ from .spectral.any_function import matrix_function as matrix_function
 from .spectral.eigh import eigh as eigh
 from .spectral.eigh import top_eigh as top_eigh
 from .spectral.functions import eigenprojector as eigenprojector
+from .spectral.functions import expm as expm
 from .spectral.functions import inv_sqrtm as inv_sqrtm
 from .spectral.functions import logm as logm
+from .spectral.functions import powm as powm
 from .spectral.functions import sqrtm as sqrtm
+from .spectral.kabsch import kabsch as kabsch
+from .spectral.polar import nearest_rotation as nearest_rotation
+from .spectral.polar import polar as polar
 from .spectral.power import power_iteration_unstable as power_iteration_unstable
 from .spectral.series import power_iteration as power_iteration
 from .spectral.series import power_iteration_once as power_iteration_once
+from .spectral.svd import svd as svd
 from .vecchia.conditional import vecchia_conditional as vecchia_conditional
 
 # Importing from a subpackage binds its name here too, and those are not public.

@@ -25,7 +25,7 @@ from .internals import autocast_device, is_view, nothing_intercepts, unviewed
 from .register import register
 from .rules import Gradients, Spec
 
-# %% ../../nbs/internals/92_precision.ipynb #7e232bec
+# %% ../../nbs/internals/92_precision.ipynb #3a283bea
 FULL_DTYPES = (torch.float32, torch.float64)
 REAL_DTYPES = (*FULL_DTYPES, *HALF_DTYPES)
 
@@ -36,8 +36,10 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def precise(tensor: Tensor) -> Tensor:
-    """`tensor` in float64, on any device that has it."""
-    return tensor if tensor.device.type == "mps" else tensor.double()
+    """`tensor` in float64 or complex128, on any device that has them."""
+    if tensor.device.type == "mps":
+        return tensor
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def rounded(result: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Elementwise', 'derivative', 'chord_slopes', 'matrix_function']
 
-# %% ../../nbs/spectral/15_any_function.ipynb #5fb593c6
+# %% ../../nbs/spectral/15_any_function.ipynb #6404b3cb
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..runtime.arguments import shape_error
+from ..runtime.arguments import check_shape
 from ..runtime.internals import in_export, in_transform
 from ..runtime.precision import rounded, widened
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
 from ..runtime.traceable import traceable
-from .arguments import check_square, result_dtype, symmetric
+from structops.spectral.arguments import (
+    check_eigenvalues,
+    check_hermitian,
+    hermitian_dtype,
+    symmetric,
+)
 from .eigh import compose, decomposition, gaps_of, rounding_of
 from .functions import daleckii_krein
 from .second_order import may_be_differentiated, singular_zero
@@ -77,19 +82,15 @@ def chord_slopes(f: Elementwise, values: Tensor, images: Tensor) -> Tensor:
     K = torch.where(smooth, simpson, rise / gap.masked_fill(smooth, 1))
     return K.masked_fill(lost, math.nan).movedim(0, -2)
 
-# %% ../../nbs/spectral/15_any_function.ipynb #bae0f762
+# %% ../../nbs/spectral/15_any_function.ipynb #9400083c
 def _shape(
     matrix: Tensor, images: Tensor, vectors: Tensor, slopes: Tensor, values: Tensor
 ) -> list[Spec]:
-    dtype = check_square(
-        matrix=matrix, images=images, vectors=vectors, slopes=slopes, values=values
-    )
-    for name, tensor in (("images", images), ("values", values)):
-        if tensor.shape != matrix.shape[:-1]:
-            raise shape_error(name, str(tuple(matrix.shape[:-1])), tensor)
-    for name, tensor in (("vectors", vectors), ("slopes", slopes)):
-        if tensor.shape != matrix.shape:
-            raise shape_error(name, str(tuple(matrix.shape)), tensor)
+    dtype = check_hermitian(matrix, vectors=vectors)
+    check_shape("vectors", vectors, matrix.shape)
+    check_eigenvalues("images", images, matrix, matrix.shape[:-1])
+    check_eigenvalues("slopes", slopes, matrix, matrix.shape)
+    check_eigenvalues("values", values, matrix, matrix.shape[:-1])
     return [(matrix.shape, dtype)]
 
 
@@ -126,7 +127,7 @@ def _unless_unresolved(result: Tensor, M: Tensor, K: Tensor, values: Tensor) -> 
     close = gaps <= half * values.detach().abs().amax(-1)[..., None, None]
     return result + singular_zero(alike & close, M)
 
-# %% ../../nbs/spectral/15_any_function.ipynb #992c5d17
+# %% ../../nbs/spectral/15_any_function.ipynb #3c012401
 def _off_diagonal(K: Tensor) -> Tensor:
     return K.masked_fill(torch.eye(K.shape[-1], dtype=torch.bool, device=K.device), 0)
 
@@ -134,9 +135,9 @@ def _off_diagonal(K: Tensor) -> Tensor:
 def _backward(
     G: Tensor, M: Tensor, _: Tensor, V: Tensor, K: Tensor, values: Tensor, *, needs: Any
 ) -> Gradients:
-    X = V.mT @ G @ V
-    d_M = symmetric(V @ (_off_diagonal(K) * X) @ V.mT) if needs[0] else None
-    d_images = _unless_unresolved(X.diagonal(0, -2, -1)[..., None], M, K, values)[..., 0]
+    X = V.mH @ G @ V
+    d_M = symmetric(V @ (_off_diagonal(K) * X) @ V.mH) if needs[0] else None
+    d_images = _unless_unresolved(X.diagonal(0, -2, -1).real[..., None], M, K, values)[..., 0]
     return d_M, d_images, None, None, None
 
 
@@ -156,16 +157,16 @@ _compose = register(
     autocast="float32",
 )
 
-# %% ../../nbs/spectral/15_any_function.ipynb #a24b1568
+# %% ../../nbs/spectral/15_any_function.ipynb #1ed5afe9
 @traceable
 def matrix_function(matrix: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    """V fn(Λ) Vᵀ of a symmetric matrix, with a gradient that is exact at repeated eigenvalues.
+    """V fn(Λ) Vᵀ of a matrix as in `eigh`, with a gradient that is exact at repeated eigenvalues.
 
-    `fn` is an elementwise torch function, such as `torch.exp`. It is called on the eigenvalues,
+    `fn` is an elementwise torch function, such as `torch.tanh`. It is called on the eigenvalues,
     (..., n), in float32 or float64, and for the gradient also between them, on (n, ..., n). It may
     have parameters, which get gradients. Nothing is clamped, so it must accept any eigenvalue.
     """
-    dtype, f = result_dtype(matrix=matrix), _checked(fn)
+    dtype, f = hermitian_dtype(matrix), _checked(fn)
     rounding = rounding_of(matrix)
     with without_autocast([matrix]):
         M = widened(matrix)

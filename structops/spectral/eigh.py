@@ -6,7 +6,7 @@
 __all__ = ['own_scales', 'gaps_of', 'ties', 'pair_terms', 'nan_where', 'slack_of', 'clamped', 'series_weights', 'compose',
            'decompose_backward', 'decompose_jvp', 'Eigenpairs', 'eigh', 'top_eigh']
 
-# %% ../../nbs/spectral/13_eigh.ipynb #92cd95be
+# %% ../../nbs/spectral/13_eigh.ipynb #d0a94657
 import math
 from typing import NamedTuple
 
@@ -20,20 +20,21 @@ from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec
 from ..runtime.traceable import traceable
 from structops.spectral.arguments import (
-    LARGEST_HELD,
+    LARGEST_SOLVED,
+    check_hermitian,
     check_rank,
-    check_square,
     check_symmetric,
-    result_dtype,
+    hermitian_dtype,
+    real_of,
     symmetric,
 )
 from .second_order import may_be_differentiated, singular_zero
-from .solver import decompose, tolerance
+from .solver import decompose, peaks, tolerance
 
-# %% ../../nbs/spectral/13_eigh.ipynb #765eb9f4
+# %% ../../nbs/spectral/13_eigh.ipynb #e95bdddc
 def own_scales(values: Tensor, V: Tensor) -> Tensor:
     """s: for each eigenvalue, the variance of the channels that its vector lies in."""
-    shares = V.detach().square()
+    shares = V.detach().abs().square()
     return ((shares @ values.detach().abs()[..., None]).mT @ shares)[..., 0, :]
 
 # %% ../../nbs/spectral/13_eigh.ipynb #574ae860
@@ -59,19 +60,19 @@ def ties(values: Tensor, V: Tensor, stored: float) -> tuple[Tensor, Tensor]:
     blur = blur + torch.minimum(4 * eps * largest, math.sqrt(eps) * size)
     return close, close & (gaps <= _larger_of_pair(blur))
 
-# %% ../../nbs/spectral/13_eigh.ipynb #31bfba21
+# %% ../../nbs/spectral/13_eigh.ipynb #95de27ac
 def _noise_level(X: Tensor, rounding: float) -> tuple[Tensor, Tensor]:
     """The size of each pair of columns, and the rounding noise in a sum of their entries."""
     columns = X.detach().abs().amax(-2)[..., None]
     sizes = columns + columns.mT
-    return sizes, (tolerance(torch.ones_like(X[..., :1, :])) + 2 * rounding) * sizes
+    return sizes, (tolerance(torch.ones_like(X.real[..., :1, :])) + 2 * rounding) * sizes
 
 
 def _even(g: Tensor, stored: float) -> Tensor:
     share = max(math.sqrt(torch.finfo(g.dtype).eps), 2 * stored)
     return gaps_of(g).abs() <= share * _larger_of_pair(g.abs()) + tolerance(g)[..., None]
 
-# %% ../../nbs/spectral/13_eigh.ipynb #95ced844
+# %% ../../nbs/spectral/13_eigh.ipynb #eaad7bdf
 def _on_axes(V: Tensor) -> Tensor:
     axis = (V != 0).sum(-2) == 1
     return axis[..., None, :] & axis[..., :, None]
@@ -79,14 +80,15 @@ def _on_axes(V: Tensor) -> Tensor:
 
 def _quotients(top: Tensor, gaps: Tensor, dropped: Tensor, lost: Tensor) -> Tensor:
     dropped = dropped | torch.eye(gaps.shape[-1], dtype=torch.bool, device=gaps.device)
-    return top / gaps.masked_fill(lost, math.nan).masked_fill(dropped, math.inf)
+    gaps = gaps.masked_fill(lost, math.nan).masked_fill(dropped, math.inf)
+    return torch.complex(top.real / gaps, top.imag / gaps) if top.is_complex() else top / gaps
 
 
 def pair_terms(
     g: Tensor, X: Tensor, values: Tensor, V: Tensor, stored: float, rounding: float
 ) -> tuple[Tensor, Tensor]:
     """F ∘ (X − Xᵀ) by that table; and the pairs that a second derivative would miss."""
-    top, gaps, eps = X - X.mT, gaps_of(values), torch.finfo(X.dtype).eps
+    top, gaps, eps = X - X.mH, gaps_of(values), torch.finfo(X.dtype).eps
     if is_readable(values) and (values.diff() > _close_gap(values, stored)).all():  # as is usual
         none = torch.zeros_like(top, dtype=torch.bool)
         return _quotients(top, gaps, none, none), none
@@ -132,10 +134,20 @@ def series_weights(values: Tensor, num_terms: int, slack: float) -> Tensor:
     upper = (total / high).triu(1)
     return upper - upper.mT + nan_where(low.isnan(), low)
 
-# %% ../../nbs/spectral/13_eigh.ipynb #3f617fff
+# %% ../../nbs/spectral/13_eigh.ipynb #d6cf045f
+def _per_peak(V: Tensor) -> Tensor:
+    """1 / v_p in each column's row p, and zero elsewhere."""
+    is_peak = torch.arange(V.shape[-1], device=V.device)[:, None] == peaks(V)
+    return is_peak / (V.real * is_peak).sum(-2, keepdim=True)
+
+
+def _with_phases_held(change: Tensor, along: Tensor, measure: Tensor) -> Tensor:
+    return change - 1j * along * (measure.conj() * change).sum(-2, keepdim=True).imag
+
+# %% ../../nbs/spectral/13_eigh.ipynb #927003d1
 def compose(V: Tensor, diagonal: Tensor) -> Tensor:
     """V diag(diagonal) Vᵀ."""
-    return symmetric(V * diagonal[..., None, :] @ V.mT)
+    return symmetric(V * diagonal[..., None, :] @ V.mH)
 
 
 def decompose_backward(
@@ -162,15 +174,15 @@ def decompose_backward(
         # A zero in g is harmless, unless it moves with the matrix.
         tied = g.where(repeated.sum(-1) > 1, 0)[..., None]
         return (compose(V, g) + singular_zero(missed, M) + singular_zero(repeated, tied),)
-    X = V.mT @ G
+    X = V.mH @ (_with_phases_held(G, _per_peak(V), V) if V.is_complex() else G)
     if num_terms:
-        inner = series_weights(values, num_terms, slack) * (X - X.mT)  # what cancels, cancels first
+        inner = series_weights(values, num_terms, slack) * (X - X.mH)  # what cancels, cancels first
     else:
         inner, missed = pair_terms(g, X, values, V, slack * slack, rounding)
-    d_M = symmetric(V @ (inner + torch.diag_embed(2 * g)) @ V.mT) / 2
+    d_M = symmetric(V @ (inner + torch.diag_embed(2 * g)) @ V.mH) / 2
     return (d_M + singular_zero(missed, M) + singular_zero(missed, G) if again else d_M,)
 
-# %% ../../nbs/spectral/13_eigh.ipynb #5f5f8779
+# %% ../../nbs/spectral/13_eigh.ipynb #7d522354
 def decompose_jvp(
     d_M: Tensor,
     M: Tensor,
@@ -182,29 +194,31 @@ def decompose_jvp(
     V: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The tangents of the eigenvalues and of the eigenvectors."""
-    X = V.mT @ symmetric(d_M) @ V
-    d_values = X.diagonal(0, -2, -1).clone()
+    X = V.mH @ symmetric(d_M) @ V
+    d_values = X.diagonal(0, -2, -1).real.clone()
     if num_terms:
-        return d_values, V @ (series_weights(values, num_terms, slack) * X)
-    gaps, repeated = gaps_of(values), ties(values, V, slack * slack)[1]
-    noise = X.abs() <= _noise_level(X, rounding)[1]
-    lost = repeated & ((gaps == 0) | ~_on_axes(V))
-    zero = singular_zero(lost, M)
-    return d_values + zero[..., 0], V @ _quotients(X, gaps, lost & noise, lost) + zero
+        d_V = V @ (series_weights(values, num_terms, slack) * X)
+    else:
+        gaps, repeated = gaps_of(values), ties(values, V, slack * slack)[1]
+        noise = X.abs() <= _noise_level(X, rounding)[1]
+        lost = repeated & ((gaps == 0) | ~_on_axes(V))
+        zero = singular_zero(lost, M)
+        d_values, d_V = d_values + zero[..., 0], V @ _quotients(X, gaps, lost & noise, lost) + zero
+    return d_values, _with_phases_held(d_V, V, _per_peak(V)) if V.is_complex() else d_V
 
-# %% ../../nbs/spectral/13_eigh.ipynb #b6a492e6
+# %% ../../nbs/spectral/13_eigh.ipynb #ef001b98
 def _shape(
     matrix: Tensor, num_terms: int, slack: float, rounding: float, _: float | None
 ) -> list[Spec]:
-    dtype = check_square(matrix=matrix)
+    dtype = check_hermitian(matrix)
     check_integer("num_terms", num_terms, least=0)
     check_number("rounding", rounding, most=1)
-    return [(matrix.shape[:-1], dtype), (matrix.shape, dtype)]
+    return [(matrix.shape[:-1], real_of(dtype)), (matrix.shape, dtype)]
 
 
 def is_small(matrix: Tensor, *_: object) -> bool:
-    """Whether the kernels take matrices of this size."""
-    return matrix.shape[-1] <= LARGEST_HELD
+    """Whether the kernels take matrices of this size and dtype."""
+    return matrix.shape[-1] <= LARGEST_SOLVED and not matrix.is_complex()
 
 
 def _check(matrix: Tensor, num_terms: int, slack: float, rounding: float, _: float | None) -> None:
@@ -235,7 +249,7 @@ decomposition = register(
     ),
 )
 
-# %% ../../nbs/spectral/13_eigh.ipynb #88997dc2
+# %% ../../nbs/spectral/13_eigh.ipynb #f4885c94
 class Eigenpairs(NamedTuple):
     """Eigenvalues, and their eigenvectors as columns."""
 
@@ -247,9 +261,9 @@ class Eigenpairs(NamedTuple):
 def eigh(matrix: Tensor, *, grad: str = "exact", num_terms: int = 20) -> Eigenpairs:
     """The ascending `eigenvalues` (..., n) and the `eigenvectors` (..., n, n) of `matrix`.
 
-    It must be symmetric but for rounding, or this raises `ValueError`. Each column's entry of
-    largest magnitude is positive. A matrix that is not finite gives NaN, and spoils no other. The
-    gradient is symmetric, and `grad` chooses it:
+    It must be symmetric, or complex and Hermitian, but for rounding, or this raises `ValueError`.
+    Each column's entry of largest magnitude is positive. A matrix that is not finite gives NaN, and
+    spoils no other. The gradient is symmetric too, and `grad` chooses it:
 
     - `"exact"` is torch's at distinct eigenvalues. At a repeated one it is exact for a loss on the
       whole cluster's projector, and NaN for other losses on its vectors: for V f(Λ) Vᵀ use
@@ -258,12 +272,12 @@ def eigh(matrix: Tensor, *, grad: str = "exact", num_terms: int = 20) -> Eigenpa
     - `"series"` is a bounded approximation, for semidefinite matrices; it is NaN for others. For
       λi ≥ λj, 1 / (λi − λj) becomes the first `num_terms` of Σ (λj / λi)^k / λi, or 0 if λi is 0.
     """
-    dtype = result_dtype(matrix=matrix)
+    dtype = hermitian_dtype(matrix)
     check_choice("grad", grad, ("exact", "series"))
     num_terms = check_integer("num_terms", num_terms, least=1)
     terms = num_terms if grad == "series" else 0
     values, V = decomposition(widened(matrix), terms, slack_of(matrix), rounding_of(matrix), None)
-    return Eigenpairs(rounded(values, dtype), rounded(V, dtype))
+    return Eigenpairs(rounded(values, real_of(dtype)), rounded(V, dtype))
 
 
 @traceable
@@ -272,7 +286,7 @@ def top_eigh(matrix: Tensor, k: int, *, grad: str = "exact", num_terms: int = 20
 
     All else is as in `eigh`, whose cost it has.
     """
-    result_dtype(matrix=matrix)
+    hermitian_dtype(matrix)
     k = check_rank("k", k, matrix.shape[-1])
     values, V = eigh(matrix, grad=grad, num_terms=num_terms)
     return Eigenpairs(values[..., -k:].flip(-1), V[..., -k:].flip(-1))

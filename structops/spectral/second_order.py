@@ -14,7 +14,7 @@ from torch import Tensor
 from ..runtime.internals import in_forward_mode, in_transform
 from .arguments import symmetric
 
-# %% ../../nbs/spectral/16_second_order.ipynb #afe4231f
+# %% ../../nbs/spectral/16_second_order.ipynb #dc764c8f
 def second_derivative(
     V: Tensor,
     values: Tensor,
@@ -25,15 +25,15 @@ def second_derivative(
     second: Tensor,
 ) -> Tensor:
     """D²f(M)[first, second], given the slopes `K`, f″ and which pairs are `near`."""
-    X, Y = (V.mT @ symmetric(change) @ V for change in (first, second))
+    X, Y = (V.mH @ symmetric(change) @ V for change in (first, second))
     a, b = values[..., :, None], values[..., None, :]
     gaps = (b - a).masked_fill(near, 1)
     D = (K - K.diagonal(0, -2, -1)[..., None]) / gaps
     D = torch.where(near, curvature((2 * a + b) / 3) / 2, D)
     P_K, P_D = ((W * X) @ Y + (W * Y) @ X for W in (K, D))
-    return symmetric(V @ torch.where(near, symmetric(P_D), (P_K.mT - P_K) / gaps) @ V.mT)
+    return symmetric(V @ torch.where(near, symmetric(P_D), (P_K.mH - P_K) / gaps) @ V.mH)
 
-# %% ../../nbs/spectral/16_second_order.ipynb #be4f1c62
+# %% ../../nbs/spectral/16_second_order.ipynb #046317eb
 def may_be_differentiated(tensor: Tensor) -> bool:
     """Whether anything may ask for a derivative of what is now computed from `tensor`."""
     return (torch.is_grad_enabled() and tensor.requires_grad) or in_transform() or in_forward_mode()
@@ -41,6 +41,6 @@ def may_be_differentiated(tensor: Tensor) -> bool:
 
 def singular_zero(pairs: Tensor, matrix: Tensor) -> Tensor:
     """Zeros (..., 1, 1), whose derivative by `matrix` is NaN if any of the `pairs` holds."""
-    singular = pairs.triu(1).flatten(-2).any(-1)[..., None, None].to(matrix.dtype)
-    z = singular * (matrix - matrix.detach()).sum((-2, -1), keepdim=True)
+    singular = pairs.triu(1).flatten(-2).any(-1)[..., None, None].to(matrix.real.dtype)
+    z = singular * (matrix - matrix.detach()).real.sum((-2, -1), keepdim=True)
     return (z * z + (1 - singular)).sqrt() - (1 - singular)

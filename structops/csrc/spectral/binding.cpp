@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "spectral/kernels.h"
+#include "spectral/svd_binding.h"
 
 namespace structops::spectral {
 namespace {
@@ -200,7 +201,7 @@ STRUCTOPS_BIND(dominant_backward, "dominant_vjp",
 
 std::tuple<Tensor, Tensor> eigh(Tensor matrix, int64_t terms, double, double rounding,
                                 std::optional<double>) {
-  Call call(matrix, kLargestHeld);
+  Call call(matrix, kLargestSolved);
   STRUCTOPS_REQUIRE(terms >= 0 && rounding >= 0 && rounding <= 1);
   const Tensor values = call.result(call.rows), vectors = call.result(call.squares);
   call.run([&](auto zero, Executor on) {
@@ -218,7 +219,7 @@ STRUCTOPS_BIND(eigh, "eigh", "(" STRUCTOPS_EIGH ") -> (Tensor, Tensor)");
 Gradient eigh_backward(Gradient d_values, Gradient d_vectors, Tensor matrix, int64_t terms,
                        double slack, double rounding, std::optional<double>, Tensor values,
                        Tensor vectors, int64_t needs) {
-  Call call(matrix, kLargestHeld);
+  Call call(matrix, kLargestSolved);
   STRUCTOPS_REQUIRE(terms >= 0 && (d_values || d_vectors));
   for (const Tensor& tensor : {values, d_values.value_or(values)}) call.require(tensor, call.rows);
   for (const Tensor& tensor : {vectors, d_vectors.value_or(vectors)}) {
@@ -241,11 +242,13 @@ STRUCTOPS_BIND(eigh_backward, "eigh_vjp",
 
 Tensor map_or_gradient(const Gradient& grad, const Tensor& matrix, const Tensor& values,
                        const Tensor& vectors, int64_t function, double eps, int64_t rank,
-                       double slack, bool trusted) {
-  Call call(matrix, kLargestHeld);
+                       double slack, bool trusted, double power, std::optional<double> rtol) {
+  Call call(matrix, kLargestSolved);
   call.require(values, call.rows);
   for (const Tensor& tensor : {vectors, grad.value_or(vectors)}) call.require(tensor, call.squares);
-  STRUCTOPS_REQUIRE(function >= 0 && function <= static_cast<int>(Function::kProjector));
+  STRUCTOPS_REQUIRE(function >= 0 && function <= static_cast<int>(Function::kExp));
+  STRUCTOPS_REQUIRE(!rtol || (*rtol >= 0 && function != int(Function::kProjector) &&
+                              function != int(Function::kExp)));
   STRUCTOPS_REQUIRE(rank >= 1 && rank <= call.batch.n);
   const Tensor result = call.result(call.squares);
   call.run([&](auto zero, Executor on) {
@@ -255,8 +258,8 @@ Tensor map_or_gradient(const Gradient& grad, const Tensor& matrix, const Tensor&
     const T noise = (sizeof(T) == 4 ? 1 : 8) * std::log2(8.0 * call.batch.n) * Limits::epsilon();
     const T reach = std::pow(double{Limits::min()}, 0.8);
     decompose(Map<T>{call.decomposed<T>(values, vectors, slack), static_cast<Function>(function),
-                     static_cast<T>(eps), noise, reach, static_cast<int>(rank), trusted,
-                     call.read<T>(grad), written<T>(result)},
+                     static_cast<T>(eps), noise, reach, static_cast<T>(rtol.value_or(-1)), power,
+                     static_cast<int>(rank), trusted, call.read<T>(grad), written<T>(result)},
               on);
   });
   return result;
@@ -264,12 +267,12 @@ Tensor map_or_gradient(const Gradient& grad, const Tensor& matrix, const Tensor&
 
 #define STRUCTOPS_MAP                                                              \
   "Tensor matrix, Tensor values, Tensor vectors, int function, float eps, int k, " \
-  "float slack, bool trusted"
+  "float slack, bool trusted, float power, float? rtol"
 
 Tensor map(Tensor matrix, Tensor values, Tensor vectors, int64_t function, double eps, int64_t rank,
-           double slack, bool trusted) {
-  return map_or_gradient(std::nullopt, matrix, values, vectors, function, eps, rank, slack,
-                         trusted);
+           double slack, bool trusted, double power, std::optional<double> rtol) {
+  return map_or_gradient(std::nullopt, matrix, values, vectors, function, eps, rank, slack, trusted,
+                         power, rtol);
 }
 STRUCTOPS_BIND(map, "spectral_map", "(" STRUCTOPS_MAP ") -> Tensor");
 
@@ -277,10 +280,13 @@ STRUCTOPS_BIND(map, "spectral_map", "(" STRUCTOPS_MAP ") -> Tensor");
 std::tuple<Gradient, Gradient, Gradient> map_backward(Tensor grad, Tensor matrix, Tensor values,
                                                       Tensor vectors, int64_t function, double eps,
                                                       int64_t rank, double slack, bool trusted,
+                                                      double power, std::optional<double> rtol,
                                                       int64_t needs) {
   if (!(needs & 1)) return {};
-  return {
-      map_or_gradient(grad, matrix, values, vectors, function, eps, rank, slack, trusted), {}, {}};
+  return {map_or_gradient(grad, matrix, values, vectors, function, eps, rank, slack, trusted, power,
+                          rtol),
+          {},
+          {}};
 }
 STRUCTOPS_BIND(map_backward, "spectral_map_vjp",
                "(Tensor grad, " STRUCTOPS_MAP ", int needs) -> (Tensor?, Tensor?, Tensor?)");

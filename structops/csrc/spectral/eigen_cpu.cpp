@@ -1,4 +1,5 @@
-// The eigensolvers and the work in their basis, with one matrix in each lane.
+// The eigensolvers and the work in their basis: small matrices one to a lane, and large ones
+// one at a time.
 // Derived in nbs/spectral/13_eigh.ipynb, nbs/spectral/14_functions.ipynb and
 // nbs/spectral/12_dominant.ipynb, and explained in nbs/spectral/30_kernels.ipynb.
 #if __GNUC__ >= 12 && !defined(__clang__)
@@ -7,23 +8,12 @@
 
 #include "spectral/dominant.h"
 #include "spectral/eigenbasis.h"
+#include "spectral/factored_eigh.h"
 #include "spectral/lone.h"
+#include "spectral/matrix_per_thread.h"
+#include "spectral/one_sided_in_lanes.h"
 
 namespace structops::spectral {
-
-namespace {
-
-// The same work, compiled for one size. With 3x3 matrices, loops cost more than their bodies.
-template <class Work, int Size>
-struct Fixed : Work {
-  template <class Team, class Job>
-  static void run(Team& team, Job job) {
-    job.n = Size;
-    Work::run(team, job);
-  }
-};
-
-}  // namespace
 
 template <template <class> class Job, class T>
 void decompose(const Job<T>& job, Threads threads) {
@@ -33,6 +23,12 @@ void decompose(const Job<T>& job, Threads threads) {
                                   std::conditional_t<kSquares, Squaring<T>, InEigenbasis>>;
   const double n = job.n,
                work = kSolves ? 20 * n * n * n + 500 : (kSquares ? 8 : 3) * n * n * (n + 8);
+  if constexpr (!kSquares) {
+    if (job.n > kLargestHeld && !fills_lanes<T>(job, threads)) {
+      using Alone = std::conditional_t<kSolves, FactoredEigh<T, BlockSweeps<T>>, InEigenbasis>;
+      return run_teams<Alone, RowTeam<T>>(job, work / kLanes<T>, threads);
+    }
+  }
   if constexpr (kSolves) {
     if (job.n == 3) return run_teams<Fixed<Work, 3>, SimdTeam<T>>(job, work, threads);
     if (job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>) {

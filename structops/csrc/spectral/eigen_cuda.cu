@@ -4,7 +4,7 @@
 // nbs/spectral/12_dominant.ipynb, and explained in nbs/spectral/30_kernels.ipynb.
 #include "spectral/dominant.h"
 #include "spectral/eigenbasis.h"
-#include "spectral/jacobi.h"
+#include "spectral/factored_eigh.h"
 
 namespace structops::spectral {
 
@@ -13,6 +13,9 @@ void decompose(const Job<T>& job, Gpu gpu) {
   using Work = std::conditional_t<
       std::is_same_v<Job<T>, Eigh<T>>, Jacobi<T>,
       std::conditional_t<std::is_same_v<Job<T>, Dominant<T>>, Squaring<T>, InEigenbasis>>;
+  if constexpr (std::is_same_v<Job<T>, Eigh<T>>) {
+    if (job.n > kLargestHeld) return run_teams<FactoredEigh<T>, T>(job, kWidestTeam, gpu);
+  }
   run_teams<Work, T>(job, ceil_div(job.n * job.n, 4), gpu);
 }
 

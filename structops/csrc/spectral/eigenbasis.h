@@ -6,7 +6,7 @@
 // Derived in nbs/spectral/13_eigh.ipynb and nbs/spectral/14_functions.ipynb.
 #pragma once
 
-#include "spectral/weights.h"
+#include "spectral/functions.h"
 
 namespace structops::spectral {
 
@@ -51,7 +51,9 @@ struct Eigenbasis {
   template <class T>
   STRUCTOPS_DEVICE void store(T* result, bool of_diagonal) const {
     if (of_diagonal) {
-      team.each(n, n, [&](int i) { return [&, i](int j) { half(i, j) = v(i, j) * diagonal[j]; }; });
+      team.across(n, [&](auto j) {
+        for (int i = 0; i < n; ++i) half(i, j) = v(i, j) * diagonal[j];
+      });
     } else {
       set_half(v, inner);
     }
@@ -61,7 +63,7 @@ struct Eigenbasis {
 };
 
 struct InEigenbasis {
-  static constexpr bool kBounded = true;
+  static constexpr bool kBounded = false;
 
   static int64_t numbers(const Batch& job) {
     return 3 * local_numbers(job.n, job.n) + 5 * local_numbers(1, job.n);
@@ -112,8 +114,6 @@ struct InEigenbasis {
       basis.set_half(inner, basis.v);
       basis.set_inner(basis.v.transposed(), basis.half);
       basis.set_inner([&](int i, int j) { return inner(i, j) * mapped.slope(i, j); });
-    } else {
-      team.each(job.n, [&](int i) { basis.diagonal[i] = mapped.image(i); });
     }
     basis.store(job.result, !job.grad);
   }

@@ -8,9 +8,7 @@
 // Explained in nbs/spectral/30_kernels.ipynb.
 #pragma once
 
-#include "spectral/kernels.h"
-#include "spectral/matrix_team.h"
-#include "spectral/symmetry.h"
+#include "spectral/scaling.h"
 
 namespace structops::spectral {
 
@@ -101,27 +99,6 @@ struct Jacobi {
     });
   }
 
-  // Makes the upper triangle that of the scaled symmetric part, and returns the scale. A matrix
-  // that is not finite becomes zero, and its scale NaN.
-  template <class Team, class N>
-  STRUCTOPS_DEVICE static N prepare(Team& team, LocalMatrix<N> a, LocalMatrix<N> spare,
-                                    const Skew<T>& skew) {
-    const int n = a.rows;
-    const N largest = team.largest(n, [=](int i) {
-      N most{};  // an entry's binade is at most its magnitude, but is infinite for NaN
-      for (int j = 0; j < n; ++j) most = larger(most, larger(magnitude(a(i, j)), binade(a(i, j))));
-      return most;
-    });
-    require_symmetric(team, a, spare, largest, skew);
-    const N peak = binade(largest);
-    const auto finite = peak < kInfinity<T>;
-    const N scale = kScale / larger(peak, N{} + kScale * kTiny<T>), half = scale / 2;
-    team.each_above(n, 0, [=](int i) {
-      return [=](int j) { a(i, j) = finite ? a(i, j) * half + a(j, i) * half : N{}; };
-    });
-    return finite ? scale : N{} + kNaN<T>;
-  }
-
   template <class Team>
   STRUCTOPS_DEVICE static void run(Team& team, const Eigh<T>& job) {
     solve<Jacobi>(team, job);
@@ -133,8 +110,7 @@ struct Jacobi {
     const int n = job.n;
     const LocalMatrix<N> a = team.local(n, n), v = team.local(n, n), turns = team.local(2, n);
     const LocalMatrix<N> values = team.local(1, n), places = team.local(1, n);
-    team.load(a, job.matrix);
-    const N unscale = 1 / prepare(team, a, values, job.skew);
+    const N unscale = 1 / load_symmetric<false>(team, a, values, job, kScale);
     team.each(n, n, [=](int i) { return [=](int j) { v(i, j) = N{} + T(i == j); }; });
 
     const auto unfinished = [=](int i) {

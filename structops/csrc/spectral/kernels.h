@@ -5,15 +5,17 @@
 // comes in, and is not computed if it goes out.
 //
 // Derived in nbs/spectral/10_power.ipynb, nbs/spectral/11_series.ipynb, nbs/spectral/13_eigh.ipynb,
-// nbs/spectral/14_functions.ipynb and nbs/spectral/12_dominant.ipynb.
+// nbs/spectral/14_functions.ipynb, nbs/spectral/12_dominant.ipynb, nbs/spectral/17_svd.ipynb and
+// nbs/spectral/18_polar.ipynb.
 #pragma once
 
 #include "common/executor.h"
 
 namespace structops::spectral {
 
-// The largest n that a team holds in its working memory, and that power iteration streams.
-constexpr int kLargestHeld = 32, kLargestStreamed = 512, kMostSteps = 1 << 16;
+// The largest n of which a team's working memory holds several matrices at once, the largest that
+// is decomposed, and the largest that power iteration streams.
+constexpr int kLargestHeld = 32, kLargestSolved = 128, kLargestStreamed = 512, kMostSteps = 1 << 16;
 
 struct Batch {
   int64_t count;
@@ -51,7 +53,7 @@ struct EighGradient : Decomposed<T> {
 };
 
 // In the order of FUNCTIONS in structops.spectral.functions.
-enum class Function { kSqrt, kInverseSqrt, kLog, kProjector };
+enum class Function { kSqrt, kInverseSqrt, kLog, kProjector, kPower, kExp };
 
 // The function of the matrix or, if there is a `grad` for that, the matrix's gradient.
 // An eigenvalue is rounding noise up to `noise` times its own scale plus `reach` times the largest.
@@ -59,9 +61,35 @@ template <class T>
 struct Map : Decomposed<T> {
   Function function;
   T eps, noise, reach;
+  T rtol;  // negative if there is none
+  double power;
   int rank;
   bool trusted;
   const T* grad;
+  T* result;
+};
+
+// Matrices of m >= n rows.
+struct Tall : Batch {
+  int m;
+};
+
+// matrix = left diag(values) right^T, with descending values. If `proper`, the matrices are square,
+// and the last value has the sign that makes left right^T a rotation.
+template <class T>
+struct Svd : Tall {
+  bool proper;
+  const T* matrix;
+  T *left, *values, *right;
+};
+
+// The matrix's gradient, from those of its factors. If `polar`, it is left right^T instead or,
+// with a gradient for that in `d_left`, the matrix's. The bounds are as in structops.spectral.svd.
+template <class T>
+struct Singular : Tall {
+  bool polar;
+  T tolerance, near, rounding;
+  const T *left, *values, *right, *d_left, *d_values, *d_right;
   T* result;
 };
 
@@ -98,7 +126,7 @@ struct Dominant : Batch {
 };
 
 template <template <class> class Job, class T>
-void decompose(const Job<T>& job, Executor on);  // Eigh, EighGradient, Map or Dominant
+void decompose(const Job<T>& job, Executor on);  // any job but those below
 
 template <template <class> class Job, class T>
 void iterate(const Job<T>& job, Executor on);  // Power, UnrolledGradient or SeriesGradient

@@ -18,6 +18,25 @@ struct MatrixView {
   STRUCTOPS_DEVICE MatrixView transposed() const { return {data, across, down}; }
 };
 
+// The columns from `first` on that fill the vector V.
+template <class V>
+struct Columns {
+  int first;
+};
+
+// A column's index as a number, or those of several.
+template <class N>
+STRUCTOPS_DEVICE N index_of(int j) {
+  return N{} + static_cast<float>(j);
+}
+
+template <class V>
+V index_of(Columns<V> columns) {
+  V indices{};
+  for (unsigned k = 0; k < sizeof(V) / sizeof(indices[0]); ++k) indices[k] = columns.first + k;
+  return indices;
+}
+
 // A matrix in a team's working memory.
 template <class N>
 struct LocalMatrix {
@@ -26,7 +45,18 @@ struct LocalMatrix {
 
   STRUCTOPS_DEVICE N& operator()(int i, int j) const { return data[i * stride + j]; }
   STRUCTOPS_DEVICE N& operator[](int j) const { return data[j]; }
-  STRUCTOPS_DEVICE LocalMatrix row(int i) const { return {data + i * stride, 1, columns, stride}; }
+  template <class V>
+  V& operator()(int i, Columns<V> j) const {
+    return reinterpret_cast<V&>(data[i * stride + j.first]);
+  }
+  template <class V>
+  V& operator[](Columns<V> j) const {
+    return (*this)(0, j);
+  }
+  STRUCTOPS_DEVICE LocalMatrix some(int first, int count) const {
+    return {data + first * stride, count, columns, stride};
+  }
+  STRUCTOPS_DEVICE LocalMatrix row(int i) const { return some(i, 1); }
   STRUCTOPS_DEVICE operator MatrixView<N>() const { return {data, stride, 1}; }
   STRUCTOPS_DEVICE MatrixView<N> transposed() const { return {data, 1, stride}; }
 };

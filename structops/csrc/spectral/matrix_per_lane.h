@@ -14,6 +14,7 @@
 #include "common/cpu/threads.h"
 #include "common/cpu/vec_ops.h"
 #include "common/strided_rows.h"
+#include "spectral/kernels.h"
 #include "spectral/local_matrix.h"
 
 namespace structops::spectral {
@@ -22,7 +23,7 @@ template <class T, class N = Vec<T>>
 class SimdTeam {
  public:
   using Number = N;
-  static constexpr int kCount = sizeof(N) / sizeof(T);
+  static constexpr int kCount = sizeof(N) / sizeof(T), kPadding = 1;
 
   // Lanes past the last of `count` matrices repeat it, and are not stored.
   SimdTeam(N* memory, int64_t first, int64_t count)
@@ -56,6 +57,11 @@ class SimdTeam {
   template <class F>
   void each(int n, F f) const {
     for (int i = 0; i < n; ++i) f(i);
+  }
+
+  template <class F>
+  void across(int n, F f) const {
+    each(n, f);
   }
 
   template <class F>
@@ -117,6 +123,9 @@ class SimdTeam {
       }
     }
   }
+
+ protected:
+  N* memory_;
 
  private:
   template <class F, class Join>
@@ -183,10 +192,27 @@ class SimdTeam {
     }
   }
 
-  N* memory_;
   int64_t first_;
   int live_;
 };
+
+// The same work, compiled for one size. With 3x3 matrices, loops cost more than their bodies.
+template <class Work, int Size>
+struct Fixed : Work {
+  template <class Team, class Job>
+  static void run(Team& team, Job job) {
+    job.n = Size;
+    if constexpr (std::is_base_of_v<Tall, Job>) job.m = Size;
+    Work::run(team, job);
+  }
+};
+
+// Whether a matrix to a lane beats one at a time. Larger ones would leave the cache.
+template <class T>
+bool fills_lanes(const Batch& job, Threads threads) {
+  constexpr int kLargest = 40;
+  return job.n <= kLargest && 64 * ceil_div(job.count, threads.count) > job.n * kLanes<T>;
+}
 
 // `work` is roughly how many vector multiply-adds one team does.
 template <class Work, class Team, class Job>
@@ -196,7 +222,7 @@ void run_teams(const Job& job, double work, Threads threads) {
   threads = threads.for_work(work * teams);
   threads.count = std::min<int64_t>(threads.count, teams);
   threads.split(teams, [&](int, int64_t begin, int64_t end) __attribute__((flatten)) {
-    const Scratch memory(Work::numbers(job) * sizeof(N));
+    const Scratch memory(Work::numbers(job) * Team::kPadding * sizeof(N));
     for (int64_t index = begin; index < end; ++index) {
       Team team(memory.as<N>(), index * Team::kCount, job.count);
       Work::run(team, job);

@@ -58,6 +58,11 @@ class ThreadGroupTeam {
   }
 
   template <class F>
+  STRUCTOPS_DEVICE void across(int n, F f) const {
+    each(n, f);
+  }
+
+  template <class F>
   STRUCTOPS_DEVICE void each(int m, int n, F f) const {
     cells(m, n, [&](int i, int j) { f(i)(j); });
   }
@@ -186,14 +191,14 @@ __global__ void __launch_bounds__(kWidestTeam, 3) team_kernel(TeamJob<T, Job> al
 // A team has about `members` threads. Work::kBounded says that its memory is always small.
 template <class Work, class T, class Job>
 void run_teams(const Job& job, int members, const Gpu& gpu) {
-  constexpr int64_t kSharedBytes = 48 << 10, kOverflowBytes = 256 << 20;
+  constexpr int64_t kOverflowBytes = 256 << 20;
   const int width = std::min(1 << ceil_log2(members), kWidestTeam);
   const int threads = std::max(width, 128), teams = threads / width;
   const int64_t numbers = Work::numbers(job) | 1, bytes = teams * numbers * sizeof(T);
   const int reserved = ThreadGroupTeam<T>::kReserved * sizeof(T);
   int64_t blocks = ceil_div(job.count, teams);
   if constexpr (!Work::kBounded) {
-    if (reserved + bytes > kSharedBytes) {
+    if (reserved + bytes > attribute(gpu, cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
       blocks = std::clamp<int64_t>(kOverflowBytes / bytes, 1, blocks);
       const auto memory = gpu.allocate(gpu.device, blocks * bytes);
       return launch(gpu, team_kernel<Work, T, Job, false>, blocks, {threads, reserved},

@@ -1,7 +1,8 @@
 // Teams: one source, for both devices, of kernels that work on many small matrices.
 //
 // Such a kernel is written for one matrix, as a sequence of steps whose iterations are independent.
-// On the CPU a team is a thread, and its Number a vector that holds one matrix in each lane. On a
+// On the CPU a team is a thread, and its Number a vector that holds one matrix in each lane; or a
+// thread with one large matrix, and vectors along its rows (matrix_per_thread.h). On a
 // GPU it is a group of threads, which share out a step's iterations and then meet at a barrier.
 // Either way several matrices go through the same steps, so a kernel chooses with `?:` and not with
 // `if`, and no matrix's result may depend on another's.
@@ -11,6 +12,9 @@
 //   store(tensor, matrix)         the reverse
 //   store(tensor, matrix, places) the same, with column j going to column places[j]
 //   each(n, f)                    f(i)
+//   across(n, f)                  f(j) for columns j of local matrices, which may come as a
+//   vector's
+//                                 worth at once, and then run into the padding
 //   each(m, n, f)                 f(i)(j), so that f can do once what depends on i alone
 //   each_above(n, gap, f)         f(i)(j) for j >= i + gap
 //   sum(n, f), largest(n, f)      of f(i); `largest` is at least 0, and may pass over NaN

@@ -32,9 +32,9 @@ struct Spectrum {
       for (int j = 0; j < n; ++j) sum += v(k, j) * v(k, j) * magnitude(values[j]);
       spare[k] = sum;
     });
-    team.each(n, [&](int i) {
-      N sum{};
-      for (int k = 0; k < n; ++k) sum += v(k, i) * v(k, i) * spare[k];
+    team.across(n, [&](auto i) {
+      auto sum = v(0, i) * v(0, i) * spare[0];
+      for (int k = 1; k < n; ++k) sum += v(k, i) * v(k, i) * spare[k];
       scales[i] = sum;
     });
   }
@@ -109,69 +109,6 @@ struct Ties {
     return noise & even                      ? N{} + kInfinity<T>
            : (repeated & doubtful) | swamped ? N{} + kNaN<T>
                                              : gap;
-  }
-};
-
-// A function of the eigenvalues, and its divided differences.
-template <class T, class N>
-struct Mapped {
-  Spectrum<T, N> spectrum;
-  LocalMatrix<N> arguments;  // of the function, or their roots
-  Function function;
-  int first_kept;
-
-  // As `arguments_of` in structops.spectral.functions. It overwrites `spare`.
-  template <class Team>
-  STRUCTOPS_DEVICE Mapped(Team& team, LocalMatrix<N> values, LocalMatrix<N> v, LocalMatrix<N> spare,
-                          const Map<T>& job)
-      : spectrum(values, job),
-        arguments(team.local(1, job.n)),
-        function(job.function),
-        first_kept(job.n - job.rank) {
-    if (function == Function::kProjector) return;
-    if (job.trusted) spectrum.poison = N{};
-    const bool needs_rank = function != Function::kSqrt && !job.trusted && !(job.eps > 0);
-    const T singular = needs_rank ? 4 * job.noise + job.slack * job.slack : job.noise;
-    const N reach = job.reach * spectrum.size;
-    const auto shifted = [&](int i) { return spectrum.clamped(i) + job.eps; };
-
-    // No own scale is above the largest eigenvalue, so most teams need none.
-    const LocalMatrix<N> scales = team.local(1, job.n);
-    if (team.any(1, [&](int) { return shifted(0) <= 2 * singular * spectrum.size + reach; })) {
-      spectrum.own_scales(team, v, spare, scales);
-    } else {
-      team.each(job.n, [&](int i) { scales[i] = N{}; });
-    }
-    const N poison = team.sum(needs_rank ? job.n : 0, [&](int i) {
-      return shifted(i) <= singular * scales[i] + reach ? N{} + kNaN<T> : N{};
-    });
-    team.each(job.n, [&](int i) {
-      const N noise = job.noise * scales[i] + reach, lost = job.trusted ? noise : N{} + job.eps;
-      const N x = (shifted(i) <= noise ? lost : shifted(i)) + poison;
-      arguments[i] = function == Function::kLog ? x : root(x);
-    });
-  }
-
-  STRUCTOPS_DEVICE N image(int i) const {
-    if (function == Function::kSqrt) return arguments[i];
-    if (function == Function::kInverseSqrt) return 1 / arguments[i];
-    if (function == Function::kLog) return by_lane(arguments[i], [](T x) { return std::log(x); });
-    return N{} + T(i >= first_kept);
-  }
-
-  // For j >= i.
-  STRUCTOPS_DEVICE N slope(int i, int j) const {
-    if (function == Function::kProjector) {
-      if (i >= first_kept || j < first_kept) return N{};
-      const N gap = spectrum.values[j] - spectrum.values[i];
-      return gap <= spectrum.tolerance ? N{} + kNaN<T> : 1 / gap;
-    }
-    // An eigenvalue that counts as zero may come after a smaller one that does not.
-    const N a = arguments[i], b = arguments[j], low = b < a ? b : a, high = b < a ? a : b;
-    if (function == Function::kSqrt) return low + high == 0 ? N{} : 1 / (low + high);
-    if (function == Function::kInverseSqrt) return -1 / (low * high) / (low + high);
-    const N gap = high - low;
-    return gap == 0 ? 1 / low : by_lane(gap / low, [](T x) { return std::log1p(x); }) / gap;
   }
 };
 
