@@ -1,4 +1,4 @@
-"""Matrices with chosen eigenvalues."""
+"""Matrices with chosen eigenvalues or singular values."""
 
 import torch
 
@@ -15,6 +15,13 @@ def with_spectrum(values, batch=(), device="cpu"):
     Q = rotations(Source(torch.float64), batch, len(values))
     M = Q * torch.as_tensor(values, dtype=torch.float64) @ Q.mT
     return ((M + M.mT) / 2).to(device), Q.to(device)
+
+
+def with_singular_values(values, m, n, batch=()):
+    """Float64 matrices (..., m, n)."""
+    source, values = Source(torch.float64), torch.as_tensor(values, dtype=torch.float64)
+    U, V = (rotations(source, batch, size)[..., : len(values)] for size in (m, n))
+    return U * values @ V.mT
 
 
 def gradient(function, M, grad):

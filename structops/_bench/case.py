@@ -43,18 +43,21 @@ class Case:
     chapter: str = ""
 
 
-def work(mode: str, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+def work(
+    mode: str, function: Callable[..., Any], *args: Any, like: Any = None
+) -> Callable[[], Any]:
     """A forward call, or a training step that sends a random gradient to every tensor argument.
 
-    The gradient is dense, and laid out as the result is.
+    The gradient is dense, and laid out as the result is; or as that of the function `like`, for one
+    that cannot run on meta tensors.
     """
     if mode == FORWARD:
         return lambda: function(*args)
     # The layout comes from meta tensors, so that nothing has run when memory is measured.
-    likes = as_tuple(inspect.unwrap(function)(*on_device(args, "meta")))
+    likes = as_tuple(inspect.unwrap(like or function)(*on_device(args, "meta")))
     args = map_tensors(lambda x: x.detach().requires_grad_(), args)
     leaves = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
-    grads = [torch.empty_like(like, device=leaves[0].device) for like in likes]
+    grads = [torch.empty_like(y, device=leaves[0].device) for y in likes]
     for grad in grads:
         grad.copy_(Source(grad.dtype, seed=2).randn(*grad.shape))
 

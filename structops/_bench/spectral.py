@@ -6,8 +6,11 @@ eigenvector, which is how the series is defined. For the converged vector it is 
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from torch import Tensor
 
 import structops
 from structops._bench.case import FORWARD, TRAINING, Case, Contenders, work
+from structops._bench.svd import svd_cases
 from structops._testing import spectral as peers
 from structops._testing.rows import Arguments, Source
 
@@ -34,7 +38,12 @@ def _pair(
         return partial(ours, num_iter=19), peers.power_iteration, (M, v)
     if name.startswith("eigh"):
         return ours, torch.linalg.eigh, (M,)
-    extra = {"top_eigh": (1,), "eigenprojector": (1,), "matrix_function": (torch.tanh,)}
+    extra = {
+        "top_eigh": (1,),
+        "eigenprojector": (1,),
+        "matrix_function": (torch.tanh,),
+        "powm": (-0.25,),
+    }
     return ours, getattr(peers, name), (M, *extra.get(name, ()))
 
 
@@ -52,13 +61,50 @@ def _contenders(
     return contenders
 
 
+def _unusual(kind: str, shape: tuple[int, ...], device: str) -> Contenders:
+    """Eigenvalues of matrices that are indefinite, or have half their channels in another unit."""
+    n = shape[-1]
+    X = Source(device=device).randn(*shape[:-1], 4 * n)
+    X[:, ::2] *= 1e-4 if kind == "graded" else 1
+    M = X @ X.mT if kind == "graded" else X[..., :n] + X[..., :n].mT
+    return {"structops": lambda: structops.eigh(M)[0], "torch": lambda: torch.linalg.eigh(M)[0]}
+
+
+def riemannian_mean(C: Tensor, steps: int) -> Tensor:
+    """By pyriemann's steps, which shrink by a twentieth each."""
+    mean = C.mean(0)
+    for step in range(steps):
+        root, inverse = structops.sqrtm(mean), structops.inv_sqrtm(mean)
+        tangent = structops.logm(inverse @ C @ inverse).mean(0)
+        mean = root @ structops.expm(0.95**step * tangent) @ root
+    return mean
+
+
+def _means(n: int) -> Contenders:
+    """Five steps, on covariances of mixed sources whose strengths span two decades."""
+    from pyriemann.geometry.mean import mean_riemann
+
+    source = Source(torch.float64)
+    X = source.randn(n, n) * torch.logspace(0, -2, n) @ source.randn(500, n, 4 * n)
+    C = X @ X.mT / (4 * n)
+
+    def theirs() -> Tensor:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Convergence not reached")
+            return torch.from_numpy(mean_riemann(C.numpy(), tol=0, maxiter=5))
+
+    return {"structops": partial(riemannian_mean, C, 5), "pyriemann": theirs}
+
+
 _USUAL, _LARGE = (256, 16, 16), (512, 512)
-_EIGH = (4096, 3, 3), (1024, 8, 8), _USUAL, (64, 32, 32), (1, 32, 32)
+_EIGH = (4096, 3, 3), (1024, 8, 8), _USUAL, (64, 32, 32), (64, 64, 64), (32, 128, 128), (1, 32, 32)
 _GROWTH = _USUAL, (2560, 16, 16), (256, 32, 32)
 _NAMES = (  # a function, and perhaps its variant
     "inv_sqrtm",
     "sqrtm",
     "logm",
+    "powm",
+    "expm",
     "eigenprojector",
     "eigh",
     "eigh series",
@@ -87,6 +133,11 @@ def _cases(name: str, device: str) -> Iterator[Case]:
     if name == "eigh":
         for shape in _EIGH:
             yield case(f"eigh, {FORWARD}", str(shape), FORWARD, shape, shape[0] > 1)
+        for kind, shape in product(("indefinite", "graded"), _EIGH[4:6]):
+            contenders = partial(_unusual, kind, shape, device)
+            yield Case(
+                f"eigh, {FORWARD}", f"{shape}, {kind}", contenders, ("torch",), device=device
+            )
     if name == "power_iteration":
         for shape in (_USUAL, (4096, 3, 3), (16, 128, 128)):
             yield case(f"{name}, {TRAINING}", str(shape), TRAINING, shape, shape == _USUAL)
@@ -101,4 +152,8 @@ def _cases(name: str, device: str) -> Iterator[Case]:
 
 def cases(device: str) -> list[Case]:
     """The family's cases on this kind of device."""
-    return [case for name in _NAMES for case in _cases(name, device)]
+    found = [case for name in _NAMES for case in _cases(name, device)] + svd_cases(device)
+    if device == "cpu" and find_spec("pyriemann"):
+        mean = partial(Case, "Riemannian mean of 500 covariances", agree=("pyriemann",), rounds=5)
+        found += [mean(f"{n} channels", partial(_means, n)) for n in (22, 64)]
+    return found

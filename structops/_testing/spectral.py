@@ -9,6 +9,7 @@ term that is zero, and linear in the matrix.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 
 import structops
 from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
+from structops._testing.svd import SVD_ROWS
 from structops.spectral.functions import PROJECTOR
 
 
@@ -36,6 +38,14 @@ def inv_sqrtm(M: Tensor, eps: float = 0.0) -> Tensor:
 
 def logm(M: Tensor, eps: float = 0.0) -> Tensor:
     return matrix_function(M, lambda x: (x + eps).log())
+
+
+def powm(M: Tensor, p: float, eps: float = 0.0) -> Tensor:
+    return matrix_function(M, lambda x: (x + eps) ** p)
+
+
+def expm(M: Tensor) -> Tensor:
+    return matrix_function(M, torch.exp)
 
 
 def top_eigh(M: Tensor, k: int) -> tuple[Tensor, ...]:
@@ -88,6 +98,12 @@ def _symmetric(source: Source) -> Tensor:
 
 def _saturating(x: Tensor, unit: float = 1.0) -> Tensor:
     return 4 * (x / (8 * unit)).tanh()
+
+
+def _exponent(source: Source) -> Arguments:
+    """Eigenvalues from about −2 to 0, at any scale: the exponential has no units."""
+    matrix = _symmetric(replace(source, scale=1.0))
+    return (matrix * (-2 / matrix.shape[-1]),)
 
 
 def _with_rank(source: Source) -> Arguments:
@@ -166,7 +182,11 @@ def _bad(*rest: Any, name: str = "", wrong: tuple[Any, ...] = ()) -> Callable[..
         shapes = M[..., :2], M[0, 0], M[0, 0, 0], M[:, :0, :0]
         return [
             *(BadCall((bad, *others), ValueError, "matrix") for bad in shapes),
-            BadCall((M.to(torch.complex64), *others), TypeError, "matrix"),
+            BadCall(
+                (M.to(torch.complex64 if name == "num_iter" else torch.int8), *others),
+                TypeError,
+                "matrix",
+            ),
             *(BadCall((M, *others[:-1], bad), ValueError, name) for bad in wrong),
         ]
 
@@ -198,6 +218,8 @@ def _row(
     function = getattr(structops, name)
     if refusal := _NOT_IN_ONNX.get(kernels[0]):
         fields["exceptions"] = fields.get("exceptions", {}) | {"ONNX": refusal}
+    if kernels[0] == "eigh":
+        fields["exceptions"]["Dtypes"] = "Complex Hermitian matrices work too, without a kernel."
     return Row(
         name,
         "spectral",
@@ -270,6 +292,20 @@ OPERATORS = [
     _map_row("sqrtm", oracle=_of_symmetric_part(sqrtm), peer=sqrtm),
     _map_row("logm", oracle=_of_symmetric_part(logm), peer=logm),
     _map_row(
+        "powm",
+        sample=lambda source: (_symmetric(source), source.pick([-0.25, 1.5]), 0.25 * source.scale),
+        bad_calls=_bad(1.0, name="p", wrong=(torch.nan, torch.inf)),
+        oracle=_of_symmetric_part(powm),
+        peer=powm,
+    ),
+    _map_row(
+        "expm",
+        sample=_exponent,
+        bad_calls=_bad(),
+        oracle=_of_symmetric_part(torch.linalg.matrix_exp),
+        peer=expm,
+    ),
+    _map_row(
         "eigenprojector",
         oracle=_of_symmetric_part(eigenprojector),
         peer=eigenprojector,
@@ -303,6 +339,7 @@ OPERATORS = [
     _series_row(
         "power_iteration_once", sample=partial(_iteration, known=True), oracle=_by_columns(_once)
     ),
+    *SVD_ROWS,
 ]
 MODULES = [
     ModuleRow("ZCANorm", partial(structops.nn.ZCANorm, 6, 2), (6, 6), random=False),

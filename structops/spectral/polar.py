@@ -63,10 +63,14 @@ def lyapunov(C: Tensor, P: Tensor, V: Tensor, divisors: Tensor) -> Tensor:
         return _LYAPUNOV.differentiable((C, P, V, divisors))  # type: ignore[no-any-return]
     return _solve(C, P, V, divisors)
 
-# %% ../../nbs/spectral/18_polar.ipynb #749ae94d
-def _divisors(rule: Rule, top: Tensor, gaps: Tensor, scales: Tensor, size: Tensor) -> Tensor:
-    dropped, tied = rule.judge(top, gaps, scales, size, True)
-    return gaps.masked_fill(tied, math.nan).masked_fill(dropped & tied, math.inf)
+# %% ../../nbs/spectral/18_polar.ipynb #e5bdc246
+def _by_rule(C: Tensor, P: Tensor, V: Tensor, sums: Tensor, dropped: Tensor) -> Tensor:
+    """`lyapunov` without the `dropped` terms, which keep their derivatives."""
+    X = _solve(C, P, V, sums.masked_fill(dropped, math.inf))
+    if not may_be_differentiated(P):
+        return X
+    whole = lyapunov(C, P, V, sums.masked_fill(dropped & sums.isnan(), math.inf))
+    return X.detach() + (whole - whole.detach())
 
 
 def polar_derivative(change: Tensor, A: Tensor, *rest: Any) -> Tensor:
@@ -78,13 +82,15 @@ def polar_derivative(change: Tensor, A: Tensor, *rest: Any) -> Tensor:
     moved, P, Z = change.detach() @ V, symmetric(Q.mT @ A), Q.mT @ change
     X, size = U.mT @ moved, column_peaks(moved).amax(-1, keepdim=True)
     identity = torch.eye(S.shape[-1], dtype=S.dtype, device=S.device)
-    sums = _divisors(rule, X - X.mT, s + s.mT, torch.maximum(scales, scales.mT), 2 * size)
-    found = Q @ lyapunov(Z - Z.mT, P, V, sums.masked_fill(identity > 0, math.inf))
-    lost = ~sums.isfinite()
+    dropped, lost = rule.judge(X - X.mT, s + s.mT, torch.maximum(scales, scales.mT), 2 * size, True)
+    sums = (s + s.mT).masked_fill(lost | (identity > 0), math.nan)
+    found = Q @ _by_rule(Z - Z.mT, P, V, sums, dropped | (identity > 0))
     if U.shape != V.shape:
-        own = _divisors(rule, column_peaks(moved - U @ X), s, scales, size)
-        found = found + (change - Q @ Z) @ lyapunov(2 * identity.expand_as(P), P, V, own + own.mT)
-        lost = (~own.isfinite()).any(-1, keepdim=True).expand(*own.shape[:-2], 2, 2)
+        dropped, lost = rule.judge(column_peaks(moved - U @ X), s, scales, size, True)
+        s = s.masked_fill(lost, math.nan)
+        inverse = _by_rule(2 * identity.expand_as(P), P, V, s + s.mT, dropped | dropped.mT)
+        found = found + (change - Q @ Z) @ inverse
+        lost = lost.any(-1, keepdim=True).expand(*lost.shape[:-2], 2, 2)
     return found + singular_zero(lost, A) if may_be_differentiated(A) else found
 
 # %% ../../nbs/spectral/18_polar.ipynb #dc7b7f54

@@ -23,12 +23,13 @@ from .eigh import gaps_of, own_scales, rounding_of
 from .second_order import may_be_differentiated, singular_zero
 from .solver import peaks, tolerance
 
-# %% ../../nbs/spectral/17_svd.ipynb #3320cd37
+# %% ../../nbs/spectral/17_svd.ipynb #d5222f56
 def singular_scales(U: Tensor, S: Tensor, V: Tensor) -> Tensor:
     """For each singular value, the length of the rows or the columns that it comes from."""
     unit = S.detach()[..., :1].abs().clamp(min=torch.finfo(S.dtype).tiny)
     squares = (S / unit).square()
-    return torch.minimum(own_scales(squares, U), own_scales(squares, V)).sqrt() * unit
+    of_rows = own_scales(squares, U) * (U.shape[-2] / U.shape[-1])  # as there are more of them
+    return torch.minimum(of_rows, own_scales(squares, V)).sqrt() * unit
 
 # %% ../../nbs/spectral/17_svd.ipynb #b75cd7b4
 class Rule(NamedTuple):

@@ -26,6 +26,8 @@ def hard_matrices(n):
         "low rank": torch.cat([X[..., :k] @ X[..., :k].mT for k in (1, n // 2)]),
         "dead channels": dead,
         "clusters": with_spectrum((i % 2).tolist(), (3,))[0],
+        "clusters of both signs": with_spectrum((i % 2 * 2 - 1).tolist(), (3,))[0],
+        "graded and indefinite": grades[:, None] * grades * (X[..., :n] + X[..., :n].mT),
         "Hilbert": 1 / (1 + i + i[:, None])[None],
         "Wilkinson": (neighbours + (i - n // 2).abs().diag())[None],
         "zero diagonal": torch.stack([neighbours, ones - torch.eye(n)]),
@@ -42,29 +44,37 @@ def worst_errors(M, values, V):
 @pytest.mark.fuzz
 @pytest.mark.full_on_emulator
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("n", [2, 3, 4, 9, 16, 21, 32])
+@pytest.mark.parametrize("n", [2, 3, 4, 9, 16, 21, 32, 33, 65, 128])
 def test_it_is_as_accurate_as_lapack(n, dtype, device):
-    for name, M in hard_matrices(n).items():
-        M = M.to(dtype)
+    factor = 2 if n <= 32 else 3  # the solvers for larger ones round more often
+    for k, (name, M) in enumerate(hard_matrices(n).items()):
+        M = (M * [1, 1e20, 1e-20][k % 3]).to(dtype)
         values, V = eigh(M.to(device))
         ours, theirs = (
             worst_errors(M, values.cpu(), V.cpu()),
             worst_errors(M, *torch.linalg.eigh(M)),
         )
         for found, yardstick in zip(ours, theirs, strict=True):
-            assert found <= 2 * yardstick + 4 * torch.finfo(dtype).eps, name
+            assert found <= factor * yardstick + 4 * torch.finfo(dtype).eps, name
         assert (values.diff() >= 0).all() and (V.amax(1) >= -V.amin(1)).all(), name
 
 
-def test_the_kernel_gets_a_graded_matrixs_small_eigenvalues_to_full_precision():
-    X, grades = (
-        randn(9, 12, 48),
-        torch.logspace(0, -11, 12, dtype=torch.float64)[torch.arange(12) * 5 % 12],
-    )
+@pytest.mark.parametrize("n", [12, 33, 128])
+def test_the_kernel_gets_a_graded_matrixs_small_eigenvalues_to_full_precision(n):
+    X, grades = randn(9, n, 4 * n), torch.logspace(0, -11, n).double()[torch.arange(n) * 5 % n]
     M = (grades[:, None] * grades * (X @ X.mT)).float()
     M = M.triu() + M.triu(1).mT
     exact = 2 * torch.linalg.cholesky(M.double()).diagonal(0, 1, 2).log().sum(1)
-    assert_close(eigh(M).eigenvalues.double().log().sum(1), exact, rtol=0, atol=1e-5)
+    assert_close(eigh(M).eigenvalues.double().log().sum(1), exact, rtol=0, atol=8e-7 * n)
+
+
+@pytest.mark.parametrize("n", [48, 128])
+def test_a_large_diagonal_matrix_is_exact(n):
+    values = torch.stack([1 + randn(n).abs(), randn(n) ** 5 * (torch.arange(n) % 9 > 0)]).float()
+    found, V = eigh(values.diag_embed())
+    assert found.equal(values.sort().values) and (V * found[:, None] @ V.mT).equal(
+        values.diag_embed()
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-36, 1e-20, 1e20, 1e37])

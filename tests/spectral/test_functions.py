@@ -11,7 +11,7 @@ from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from structops import eigenprojector, inv_sqrtm, logm, matrix_function, sqrtm
+from structops import eigenprojector, expm, inv_sqrtm, logm, matrix_function, powm, sqrtm
 
 GAPS = [0, 1e-15, 1e-12, 1e-9, 1e-7, 1e-5, 1e-3, 1e-1]
 CLAMPING = [sqrtm, inv_sqrtm, logm]
@@ -45,6 +45,9 @@ PAIRS = {
     "sqrtm": (sqrtm, lambda M: roots(M)[0]),
     "inv_sqrtm": (inv_sqrtm, lambda M: roots(M)[1]),
     "logm": (logm, logarithm),
+    "powm": (partial(powm, p=-0.25), lambda M: roots(roots(M)[0])[1]),
+    "powm 1.5": (partial(powm, p=1.5), lambda M: M @ roots(M)[0]),
+    "expm": (expm, torch.linalg.matrix_exp),
     "eigenprojector": (partial(eigenprojector, k=2), projector),
     "exp": (partial(matrix_function, fn=torch.exp), torch.linalg.matrix_exp),
     "sqrt": (partial(matrix_function, fn=torch.sqrt), lambda M: roots(M)[0]),
@@ -110,7 +113,7 @@ def test_hessians_as_eigenvalues_meet_are_exact_or_else_nan(name, each_backend):
 
     for way in (by_autograd, forward_over_reverse, reverse_over_forward, twice_forward):
         found, expected = way(ours), way(of_symmetric_part(judge))
-        if name in ("sqrtm", "inv_sqrtm", "logm", "eigenprojector"):
+        if getattr(ours, "func", ours) is not matrix_function:
             assert_close(found, expected, rtol=0, atol=1e-9)
         else:
             assert found[:4].isnan().all()

@@ -16,24 +16,26 @@ SYMMETRIC = [
     structops.eigh,
     partial(structops.eigh, grad="series"),
     structops.logm,
+    partial(structops.powm, p=-0.3, rtol=0),
     partial(structops.eigenprojector, k=1),
 ]
 ITERATIONS = [partial(structops.power_iteration, grad=grad) for grad in ("unrolled", "series")]
 
 
-def check(function, args, device="cpu"):
+def check(function, args, device="cpu", growth=1):
     with structops.backend("torch"):
         expected, grads = differentiate(function, args)
     for dtype, tolerance in [(torch.float64, 1e-12), (torch.float32, 2e-5)]:
         moved = [a.to(device, dtype) if isinstance(a, torch.Tensor) else a for a in (*args, *grads)]
         found, _ = differentiate(function, moved[: len(args)], moved[len(args) :])
-        assert_agree([y.to("cpu", torch.float64) for y in found], expected, tolerance)
+        assert_agree([y.to("cpu", torch.float64) for y in found], expected, tolerance * growth)
 
 
 def check_symmetric(n, count, device="cpu"):
     for function in SYMMETRIC:
-        check(function, [with_spectrum(range(1, n + 1), (count,))[0]], device)
-    check(structops.power_iteration, [randn(count, n, n).abs()], device)
+        check(function, [with_spectrum(range(1, n + 1), (count,))[0]], device, max(1, n / 32))
+    if n <= 32:
+        check(structops.power_iteration, [randn(count, n, n).abs()], device)
 
 
 def check_iterations(n, count, steps, device="cpu"):
@@ -47,6 +49,8 @@ def check_iterations(n, count, steps, device="cpu"):
 def test_every_size_on_real_hardware(device):
     for n in range(1, 33):
         check_symmetric(n, 19, device)
+    for n, count in [(33, 40), (40, 1), (41, 3), (49, 3), (64, 2), (97, 2), (128, 2)]:
+        check_symmetric(n, count, device)
     for n in [*range(1, 42), 63, 64, 65, 257, 512]:
         check_iterations(n, 19 if n < 99 else 2, 5, device)
 
@@ -68,6 +72,34 @@ def test_teams_within_a_warp_and_across_warps(n, count, order):
 def test_large_matrices_and_steps_that_overflow_shared_memory(n, count, steps, order):
     with emulated("spectral", reversed="reverse" in order, shared_bytes=48 << 10, most_blocks=2):
         check_iterations(n, count, steps)
+
+
+def check_factored(n):
+    """Graded matrices take the one-sided solver: definite, singular, and with 2×2 pivots."""
+    X, units = randn(n, 2 * n), torch.logspace(0, -3, n, dtype=torch.float64)
+    hollow = (X[:, :n] + X[:, :n].T) * (1 - torch.eye(n))
+    M = torch.stack([X @ X.T, X @ X.T * (units < 0.1) * (units < 0.1)[:, None], hollow])
+    M = M * units * units[:, None]
+    for dtype, tolerance in [(torch.float64, 1e-14), (torch.float32, 5e-6)]:
+        values, V = (x.double() for x in structops.eigh(M.to(dtype)))
+        assert_agree(
+            [V * values[:, None] @ V.mT, V.mT @ V],
+            [M, torch.eye(n).double().expand_as(M)],
+            tolerance,
+        )
+
+
+def test_every_size_of_the_one_sided_solver():
+    for n in [*range(33, 50), 63, 64, 65, 80, 81, 127, 128]:
+        check_factored(n)
+
+
+@pytest.mark.parametrize("order", ["emulated", "emulated in reverse"])
+def test_large_eigenproblems_in_shared_and_in_global_memory(order):
+    settings = {"reversed": True, "shared_bytes": 4 << 10} if "reverse" in order else {}
+    with emulated("spectral", most_blocks=2, **settings):
+        check_factored(33)
+        check(structops.logm, [with_spectrum(range(1, 35))[0]])
 
 
 @pytest.mark.fuzz

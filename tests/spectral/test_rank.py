@@ -109,6 +109,15 @@ def test_rounding_noise_counts_as_zero(n, dtype, device):
     assert_agree(gradient(sqrtm, M.to(dtype), G.to(dtype)).double(), expected, allowed)
 
 
+@each_dtype
+@pytest.mark.parametrize("n", [48, 128])
+def test_a_large_singular_matrix_is_found_beside_any_common_signal(n, dtype):
+    X = randn(60, n, 4 * n)
+    X += torch.linspace(0, 1, 60)[:, None, None] * randn(60, n, 1, seed=2).sign() * X[:, :1]
+    assert logm(covariance(X, torch.ones(n), dtype)).isfinite().all()
+    assert logm(covariance(X - X.mean(1, keepdim=True), torch.ones(n), dtype)).isnan().all()
+
+
 def test_a_matrix_on_mps_is_solved_on_the_cpu():
     """No such device is at hand, so a stand-in says that it is on one."""
     M = with_spectrum([1, 2, 3])[0].float()

@@ -38,6 +38,18 @@ STRUCTOPS_DEVICE IfScalar<T> binade(T x) {
   return x;
 }
 
+// a / b to within an eighth, and exactly for powers of two, by subtracting their bits. Both are at
+// least 0, and the quotient is in range.
+template <class T>
+STRUCTOPS_DEVICE IfScalar<T> rough_quotient(T a, T b) {
+  const T numbers[] = {a, b, 1};
+  BitsOf<T> bits[3];
+  memcpy(bits, numbers, sizeof(bits));
+  bits[0] += bits[2] - bits[1];
+  memcpy(&a, bits, sizeof(T));
+  return a;
+}
+
 template <class T>
 STRUCTOPS_DEVICE IfScalar<T> magnitude(T x) {
   return std::fabs(x);

@@ -12,6 +12,7 @@
 #include "spectral/lone.h"
 #include "spectral/matrix_per_thread.h"
 #include "spectral/one_sided_in_lanes.h"
+#include "spectral/tridiagonal.h"
 
 namespace structops::spectral {
 
@@ -25,7 +26,8 @@ void decompose(const Job<T>& job, Threads threads) {
                work = kSolves ? 20 * n * n * n + 500 : (kSquares ? 8 : 3) * n * n * (n + 8);
   if constexpr (!kSquares) {
     if (job.n > kLargestHeld && !fills_lanes<T>(job, threads)) {
-      using Alone = std::conditional_t<kSolves, FactoredEigh<T, BlockSweeps<T>>, InEigenbasis>;
+      using Alone = std::conditional_t<kSolves, FactoredEigh<T, BlockSweeps<T>, Tridiagonal<T>>,
+                                       InEigenbasis>;
       return run_teams<Alone, RowTeam<T>>(job, work / kLanes<T>, threads);
     }
   }

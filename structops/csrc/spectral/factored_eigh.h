@@ -36,7 +36,9 @@ struct SignedCholesky {
     const int n = a.rows;
     team.each(n, [&](int j) { diagonal()[j] = a(j, j), left()[j] = 1; });
     while (done < n) {
-      const auto size = [&](int j) { return left()[j] > 0 ? magnitude(diagonal()[j]) : -1; };
+      const auto size = [&](auto j) {
+        return magnitude(diagonal()[j]) * left()[j] + (left()[j] - 1);
+      };
       const Pivot<T, T> first(team, n, size);
       const int p = first.index;
       const Pivot<T, T> other = column(p, work.row(5));
@@ -63,10 +65,14 @@ struct SignedCholesky {
     team.across(n, [&](auto j) { terms(0, j) = a(p, j); });
     team.each(done + 1, [&](int k) { weights[k] = k ? -signs()[k - 1] * terms(k, p) : 1; });
     team.template product<1, 4>(1, n, done + 1, weights, terms,
-                                [=, left = left(), own = diagonal()[p]](int, int j, T sum) {
-                                  w[j] = j == p ? own : sum * left[j];
-                                });
-    return {team, n, [=](int j) { return j == p ? 0 : magnitude(w[j]); }};
+                                [=](int, int j, T sum) { w[j] = sum; });
+    team.across(n, [&](auto j) {
+      const auto entry = w[j] * left()[j];
+      w[j] = index_like(entry, j) == T(p) ? decltype(+entry){} + diagonal()[p] : entry;
+    });
+    return {team, n, [=](auto j) {
+              return index_like(w[j], j) == T(p) ? decltype(+w[j]){} : magnitude(w[j]);
+            }};
   }
 
   STRUCTOPS_DEVICE void note(int p, T sign, T pivot, T square) {
@@ -121,12 +127,14 @@ struct SignedCholesky {
   }
 };
 
-template <class T, class Rotations = Sweeps>
+// `Shortcut::solve` may take a matrix instead.
+template <class T, class Rotations = Sweeps, class Shortcut = void>
 struct FactoredEigh {
   static constexpr bool kBounded = false;
 
   static int64_t numbers(const Eigh<T>& job) {
-    return local_numbers(2 * job.n + 13, job.n) + Rotations::numbers(job.n);
+    return local_numbers((std::is_void_v<Shortcut> ? 2 : 3) * job.n + 13, job.n) +
+           Rotations::numbers(job.n);
   }
 
   template <class Team>
@@ -134,12 +142,18 @@ struct FactoredEigh {
     const int n = job.n;
     const LocalMatrix<T> a = team.local(n, n), values = team.local(1, n), places = team.local(1, n);
     const T unscale = 1 / load_symmetric<true>(team, a, values, job, kUnit<T> * kUnit<T>);
+    bool solved = false;
+    if constexpr (!std::is_void_v<Shortcut>) solved = Shortcut::solve(team, a, values);
     SignedCholesky<T, Team> factor(team, a);
-    factor.factorise();
-    Rotations::template orthogonalise<T>(team, a, factor.signs());
+    if (!solved) {
+      factor.factorise();
+      Rotations::template orthogonalise<T>(team, a, factor.signs());
+    }
     peak_signs(team, a, places, 0 * unscale);
-    normalise(team, a, places, values);
-    team.each(n, [&](int j) { values[j] = values[j] / factor.squares()[j] * factor.pivots()[j]; });
+    normalise(team, a, places, solved ? places : values);
+    if (!solved)
+      team.each(n,
+                [&](int j) { values[j] = values[j] / factor.squares()[j] * factor.pivots()[j]; });
     rank(team, values, 1, places);
     team.each(n, [=](int j) { values[j] *= unscale; });
     team.store(job.values, values, places);

@@ -24,17 +24,18 @@ struct Columns {
   int first;
 };
 
-// A column's index as a number, or those of several.
+// The index j as a number like `entry`, or the indices of several columns.
 template <class N>
-STRUCTOPS_DEVICE N index_of(int j) {
+STRUCTOPS_DEVICE N index_like(N, int j) {
   return N{} + static_cast<float>(j);
 }
 
 template <class V>
-V index_of(Columns<V> columns) {
+V index_like(V, Columns<V> columns) {
   V indices{};
-  for (unsigned k = 0; k < sizeof(V) / sizeof(indices[0]); ++k) indices[k] = columns.first + k;
-  return indices;
+#pragma GCC unroll 16
+  for (unsigned k = 0; k < sizeof(V) / sizeof(indices[0]); ++k) indices[k] = k;
+  return indices + static_cast<float>(columns.first);
 }
 
 // A matrix in a team's working memory.

@@ -92,6 +92,11 @@ class SimdTeam {
   }
 
   template <class F>
+  N largest_across(int n, F f) const {
+    return largest(n, f);
+  }
+
+  template <class F>
   bool any(int n, F f) const {
     for (int i = 0; i < n; ++i) {
       if (any_lane(f(i))) return true;

@@ -52,12 +52,31 @@ class RowTeam : public SimdTeam<T, T> {
     for (int j = 0; j < n; j += kW) f(Columns<V>{j});
   }
 
+  template <class F>
+  T largest_across(int n, F f) const {
+    V most{};
+    across(n, [&](Columns<V> j) { most = larger(most, index_like(most, j) < T(n) ? f(j) : V{}); });
+    return lane_max(most);
+  }
+
+  // In square blocks of vectors. Rows past the last repeat it, into the padding.
+  __attribute__((noinline)) void transpose(LocalMatrix<T> to, MatrixView<T> from) const {
+    for (int i = 0; i < to.rows; i += kW) {
+      for (int j = 0; j < to.columns; j += kW) {
+        V block[kW];
+        load_records<T>(
+            block, [&](int k) -> const void* { return &from(std::min(j + k, to.columns - 1), i); });
+        for (int k = 0; k < std::min(kW, to.rows - i); ++k) to(i + k, Columns<V>{j}) = block[k];
+      }
+    }
+  }
+
   // A transposed b is copied first. Either way its rows are whole vectors.
   template <int R, int, bool Upper = false, class F>
   void product(int m, int n, int depth, MatrixView<T> a, MatrixView<T> b, F f) const {
     if (b.across != 1) {
       const LocalMatrix<T> copy = RowTeam(*this).local(depth, n);
-      this->each(n, depth, [=](int j) { return [=](int k) { copy(k, j) = b(k, j); }; });
+      transpose(copy, b.transposed());
       b = copy;
     }
     constexpr int kRows = R == 1 ? 1 : 4, kWide = R == 1 || kMasks ? 4 : 2;

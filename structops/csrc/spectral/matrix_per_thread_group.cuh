@@ -86,6 +86,11 @@ class ThreadGroupTeam {
   }
 
   template <class F>
+  STRUCTOPS_DEVICE T largest_across(int n, F f) const {
+    return largest(n, f);
+  }
+
+  template <class F>
   STRUCTOPS_DEVICE bool any(int n, F f) const {
     bool found = false;
     for (int i = member_; i < n; i += width_) found |= f(i);

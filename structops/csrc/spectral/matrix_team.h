@@ -18,6 +18,7 @@
 //   each(m, n, f)                 f(i)(j), so that f can do once what depends on i alone
 //   each_above(n, gap, f)         f(i)(j) for j >= i + gap
 //   sum(n, f), largest(n, f)      of f(i); `largest` is at least 0, and may pass over NaN
+//   largest_across(n, f)          `largest`, with the columns of `across`
 //   any(n, f)                     whether f(i) holds for some i, in any of the matrices
 //   product<R, C, Upper>(m, n, depth, a, b, f)
 //                                 f(i, j, the sum over k of a(i, k) b(k, j)), only for j >= i if

@@ -6,7 +6,7 @@
 // Explained in nbs/spectral/32_one_sided.ipynb.
 #pragma once
 
-#include "spectral/matrix_team.h"
+#include "spectral/columns.h"
 
 namespace structops::spectral {
 
@@ -30,11 +30,21 @@ struct Shears {
   }
 };
 
-// The most that a sweep has met of two squares: the cosine between two columns, in units of the
-// machine epsilon, and the sine of a rotation.
+// What is known of a column. The magnitude of its `scale` is the mean square of the rows that it
+// lies in, and the sign is the column's.
+template <class N>
+struct Column {
+  N square, scale;
+};
+
+// The most that a sweep has met of two squares: the cosine between two columns, in units of what
+// rounding allows for it, and the sine of a rotation.
 template <class T, class N>
 struct Disturbance {
   N cosine, sine;
+
+  // The square of the least cosine that is worth a rotation.
+  STRUCTOPS_DEVICE static T least(int n) { return larger(T(1), T(n) / 24); }
 
   // A rotation spoils a finished pair by at most its sine times another pair's cosine.
   STRUCTOPS_DEVICE auto matters(int n) const {
@@ -42,18 +52,24 @@ struct Disturbance {
     return cosine * larger(sine, cosine * (kEpsilon<T> * kEpsilon<T>)) > allowed * allowed;
   }
 
-  // The rotation for columns with the squares xx and yy, which it updates, and the product xy.
-  // `kind` is the product of their signs. It is exactly the identity unless `active` is positive.
-  STRUCTOPS_DEVICE Shears<N> plan(N& xx, N xy, N& yy, N kind, N active) {
-    const N unit = 1 / (xx + yy), a = xx * unit, b = yy * unit, gap = b - kind * a;
-    const N most = kind < 0 ? N{} + T(0.999) : N{} + 2;  // or a hyperbolic angle could be infinite
-    const N free = xy * (gap < 0 ? -2 * unit : 2 * unit);
-    const N rise = larger(-most, free < most ? free : most);
+  // The rotation for two columns whose product is xy. It updates their squares. Below `least` it is
+  // exactly the identity.
+  STRUCTOPS_DEVICE Shears<N> plan(Column<N>& x, N xy, Column<N>& y, N least) {
+    N &xx = x.square, &yy = y.square;
+    const N kind = (x.scale < 0) ^ (y.scale < 0) ? N{} - 1 : N{} + 1;
+    const N size = 2 * binade(xx + yy), unit = rough_quotient(N{} + 1, size);
+    const N a = xx * unit, b = yy * unit, gap = b - kind * a, side = gap < 0 ? -unit : unit;
+    const N most = kind < 0 ? T(0.999) * gap : N{} + 4;  // or a hyperbolic angle could be infinite
+    const N free = (xy + xy) * side, rise = larger(-most, free < most ? free : most);
     const N radius = root(gap * gap + kind * rise * rise), run = magnitude(gap) + radius;
-    const N length = root(2 * radius * run);
-    const N found = free / (2 * kEpsilon<T>), square = active * found * found / (a * b);
-    const auto turns = square > 1;
-    const N s = turns ? rise / length : N{}, shift = turns ? rise / run * xy : N{};
+    const N length = root(2 * radius * run), found = magnitude(free) / (2 * kEpsilon<T>);
+    // A column in tiny rows can be made far more orthogonal to a large one than the epsilon, and
+    // whitening needs that.
+    const N low = a < b ? a : b, high = larger(a, b),
+            own = magnitude(a < b ? x.scale : y.scale) * unit;
+    const N square = rough_quotient(found, low) * rough_quotient(found, own < high ? own : high);
+    const auto turns = square > least;
+    const N s = turns ? rise / length : N{}, shift = s * (gap < 0 ? -size : size) * s * radius;
     xx = larger(xx - shift, kEpsilon<T> * xx), yy = larger(yy + kind * shift, kEpsilon<T> * yy);
     cosine = larger(square, cosine), sine = larger(s * s, sine);
     return {kind * s, turns ? rise / (run + length) : N{}};
@@ -72,18 +88,47 @@ struct Round {
   }
 };
 
+// The `scale` of each column of a square matrix.
+template <class Team, class N>
+struct Scales {
+  Team& team;
+  LocalMatrix<N> x, rows, scales;
+
+  // `signs` has no data if all are positive.
+  STRUCTOPS_DEVICE Scales(Team& owner, LocalMatrix<N> square, LocalMatrix<N> signs)
+      : team(owner), x(square), rows(team.local(1, x.rows)), scales(team.local(1, x.rows)) {
+    team.each(x.rows, [&](int i) {
+      rows[i] = sum_of_squares(x.rows, [&](int j) { return x(i, j); });
+      scales[i] = signs.data ? signs[i] : N{} + 1;
+    });
+  }
+
+  // For one column, or a vector of them, with its `old` scale.
+  template <class Entry, class Same>
+  STRUCTOPS_DEVICE Same renewed(Entry entry, Same old) const {
+    const Same unit = rough_quotient(Same{} + 1, sum_of_squares(x.rows, entry));
+    Same sum{};
+    for (int i = 0; i < x.rows; ++i) sum += entry(i) * entry(i) * unit * rows[i];
+    return old < 0 ? -sum : sum;
+  }
+};
+
 struct Sweeps {
-  static int64_t numbers(int n) { return 4 * local_numbers(1, n); }
+  static int64_t numbers(int n) { return 6 * local_numbers(1, n); }
 
   // Makes the columns of x orthogonal in their first n rows. Further rows are rotated along.
-  // `signs` has no data if all are positive.
   template <class T, class Team, class N>
   STRUCTOPS_DEVICE static void orthogonalise(Team& team, LocalMatrix<N> x, LocalMatrix<N> signs) {
     const int n = x.columns;
     const LocalMatrix<N> turns = team.local(2, n / 2), met = team.local(2, n / 2);
-    N active = N{} + 1;  // a finished matrix keeps its bits while its neighbours go on
+    const Scales<Team, N> own(team, x.some(0, n), signs);
+    const LocalMatrix<N> scales = own.scales;
+    N least = N{} + Disturbance<T, N>::least(n);  // infinite once a matrix is finished
     for (int sweep = 0; sweep < kMostOneSidedSweeps; ++sweep) {
-      team.each(n / 2, [=](int pair) { met(0, pair) = met(1, pair) = N{}; });
+      team.each(n, [&](int j) {
+        scales[j] = own.renewed([=](int i) { return x(i, j); }, scales[j]);
+        if (j < n / 2) met(0, j) = met(1, j) = N{};
+      });
       for (int r = 0; r < n; ++r) {
         const Round round{n, r};
         team.each(round.pairs(), [=](int pair) {
@@ -92,11 +137,11 @@ struct Sweeps {
           for (int i = 0; i < n; ++i) {
             xx += x(i, p) * x(i, p), xy += x(i, p) * x(i, q), yy += x(i, q) * x(i, q);
           }
-          Disturbance<T, N> own{met(0, pair), met(1, pair)};
-          const N kind = signs.data ? signs[p] * signs[q] : N{} + 1;
-          const Shears<N> turn = own.plan(xx, xy, yy, kind, active);
+          Disturbance<T, N> most{met(0, pair), met(1, pair)};
+          Column<N> left{xx, scales[p]}, right{yy, scales[q]};
+          const Shears<N> turn = most.plan(left, xy, right, least);
           turns(0, pair) = turn.sine, turns(1, pair) = turn.half;
-          met(0, pair) = own.cosine, met(1, pair) = own.sine;
+          met(0, pair) = most.cosine, met(1, pair) = most.sine;
         });
         team.each(round.pairs(), x.rows, [=](int pair) {
           const N sine = turns(0, pair), half = turns(1, pair);
@@ -107,74 +152,8 @@ struct Sweeps {
       }
       const Disturbance<T, N> all{team.largest(n / 2, [=](int pair) { return met(0, pair); }),
                                   team.largest(n / 2, [=](int pair) { return met(1, pair); })};
-      active = all.matters(n) ? active : N{};
-      if (!team.any(1, [=](int) { return active > 0; })) break;
-    }
-  }
-};
-
-// The sign of each column's entry of largest magnitude, plus `poison`.
-template <class Team, class N>
-STRUCTOPS_DEVICE void peak_signs(Team& team, LocalMatrix<N> x, LocalMatrix<N> signs, N poison) {
-  team.across(x.columns, [=](auto j) {
-    auto peak = x(0, j);
-    for (int i = 1; i < x.rows; ++i) peak = magnitude(x(i, j)) > magnitude(peak) ? x(i, j) : peak;
-    const auto one = decltype(peak){} + 1;
-    signs[j] = (peak < 0 ? -one : one) + poison;
-  });
-}
-
-// Divides each column by its length and its sign. `squares` gets the lengths' squares.
-template <class Team, class N>
-STRUCTOPS_DEVICE void normalise(Team& team, LocalMatrix<N> x, LocalMatrix<N> signs,
-                                LocalMatrix<N> squares) {
-  team.across(x.columns, [=](auto j) {
-    auto sum = x(0, j) * x(0, j);
-    for (int i = 1; i < x.rows; ++i) sum += x(i, j) * x(i, j);
-    const auto length = root(sum) * signs[j];
-    for (int i = 0; i < x.rows; ++i) x(i, j) /= length;
-    squares[j] = sum;
-  });
-}
-
-// Where each of the values belongs, in ascending order if `direction` is 1, and descending if -1.
-template <class Team, class N>
-STRUCTOPS_DEVICE void rank(Team& team, LocalMatrix<N> values, int direction,
-                           LocalMatrix<N> places) {
-  team.across(values.columns, [=](auto j) {
-    const auto value = values[j];
-    using Same = std::decay_t<decltype(value)>;
-    const Same one = Same{} + 1, own = index_of<Same>(j);
-    Same place{}, other{};
-    for (int i = 0; i < values.columns; ++i, other += 1) {
-      const auto before = direction > 0 ? values[i] < value : values[i] > value;
-      place += before | ((values[i] == value) & (other < own)) ? one : Same{};
-    }
-    places[j] = place;
-  });
-}
-
-// The first i with the largest score(i). Some score must be at least 0.
-template <class T, class N>
-struct Pivot {
-  N score, index;
-
-  template <class Team, class F>
-  STRUCTOPS_DEVICE Pivot(Team& team, int n, F score_of) : score(team.largest(n, score_of)) {
-    const N best = score;
-    index =
-        T(n) - team.largest(n, [=](int i) { return score_of(i) == best ? N{} + T(n - i) : N{}; });
-  }
-
-  // f(index), where that is below n.
-  template <class F>
-  STRUCTOPS_DEVICE N pick(int n, F f) const {
-    if constexpr (std::is_same_v<T, N>) {
-      return f(static_cast<int>(index));
-    } else {
-      N found = f(0);
-      for (int i = 1; i < n; ++i) found = index == T(i) ? f(i) : found;
-      return found;
+      least = all.matters(n) ? least : N{} + kInfinity<T>;
+      if (!team.any(1, [=](int) { return least < kInfinity<T>; })) break;
     }
   }
 };

@@ -9,11 +9,10 @@ namespace structops::spectral {
 // Infinity if some entry is not finite.
 template <class Team, class N>
 STRUCTOPS_DEVICE N largest_entry(Team& team, LocalMatrix<N> a) {
-  return team.largest(a.rows, [=](int i) {
-    N most{};  // an entry's binade is at most its magnitude, but is infinite for NaN
-    for (int j = 0; j < a.columns; ++j) {
+  return team.largest_across(a.columns, [=](auto j) {
+    decltype(+a[j]) most{};  // an entry's binade is at most its magnitude, but is infinite for NaN
+    for (int i = 0; i < a.rows; ++i)
       most = larger(most, larger(magnitude(a(i, j)), binade(a(i, j))));
-    }
     return most;
   });
 }

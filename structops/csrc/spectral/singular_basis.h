@@ -67,6 +67,7 @@ struct SingularBasis {
     const LocalMatrix<N> squares = team.local(1, n), channels = team.local(1, m);
     const N unit = larger(magnitude(values[0]), N{} + kTiny<T>);
     team.each(n, [=](int j) { squares[j] = values[j] / unit * (values[j] / unit); });
+    const T tallness = T(m) / n;
     for (int side = 0; side < 2; ++side) {
       const LocalMatrix<N> w = side ? v : u;
       team.each(w.rows, [=, n = n](int k) {
@@ -77,7 +78,7 @@ struct SingularBasis {
       team.across(n, [=](auto j) {
         auto sum = w(0, j) * w(0, j) * channels[0];
         for (int k = 1; k < w.rows; ++k) sum += w(k, j) * w(k, j) * channels[k];
-        scales[j] = side ? root(sum < scales[j] ? sum : scales[j]) * unit : sum;
+        scales[j] = side ? root(sum < scales[j] ? sum : scales[j]) * unit : sum * tallness;
       });
     }
   }

@@ -37,11 +37,8 @@ struct PivotedQr {
   STRUCTOPS_DEVICE N factorise(bool wanted) const {
     const LocalMatrix<N> rows_left = mirrors.row(n);
     team.each(m, [=](int i) { rows_left[i] = N{} + 1; });
-    team.across(n, [&](auto j) {
-      auto sum = a(0, j) * a(0, j);
-      for (int i = 1; i < m; ++i) sum += a(i, j) * a(i, j);
-      squares()[j] = sum;
-    });
+    team.across(n,
+                [&](auto j) { squares()[j] = sum_of_squares(m, [&](int i) { return a(i, j); }); });
     N sign = N{} + 1;
     for (int k = 0; k < n; ++k) sign *= reflect(k, wanted);
     team.each(m, n, [&](int i) {
@@ -75,12 +72,11 @@ struct PivotedQr {
   STRUCTOPS_DEVICE N reflect(int k, bool signs) const {
     const LocalMatrix<N> h = mirrors.row(k), rows_left = mirrors.row(n);
     const N one = N{} + 1;
-    const Pivot<T, N> column(team, n, [&](int j) { return squares()[j]; });
+    const Pivot<T, N> column(team, n, [&](auto j) { return squares()[j]; });
     const auto is_real = column.score >= kFloor<T>;
     team.each(
         m, [&](int i) { h[i] = is_real ? column.pick(n, [&](int j) { return a(i, j); }) : N{}; });
-    const Pivot<T, N> row(team, m,
-                          [=](int i) { return rows_left[i] > 0 ? magnitude(h[i]) : -one; });
+    const Pivot<T, N> row(team, m, [=](auto i) { return magnitude(h[i]) + (rows_left[i] - 1); });
     const N length = root(larger(column.score, N{} + kFloor<T>));
     const N lead = is_real ? row.score : length;
     const N side = row.pick(m, [=](int i) { return h[i]; }) < 0 ? -one : one;
@@ -111,11 +107,8 @@ struct PivotedQr {
     if (k + 1 == n) return sign;
     team.across(n, [&](auto j) {
       const auto w = shares()[j];
-      std::decay_t<decltype(w)> sum{};
-      for (int i = 0; i < m; ++i) {
-        const auto entry = a(i, j) = (a(i, j) - h[i] * w) * rows_left[i];
-        sum += entry * entry;
-      }
+      const auto sum =
+          sum_of_squares(m, [&](int i) { return a(i, j) = (a(i, j) - h[i] * w) * rows_left[i]; });
       squares()[j] = squares()[j] < 0 ? squares()[j] : sum;
     });
     return sign;

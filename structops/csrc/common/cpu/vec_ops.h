@@ -30,6 +30,12 @@ STRUCTOPS_INLINE V binade(V x) {
 }
 
 template <class V, class T = ScalarOf<V>>
+STRUCTOPS_INLINE V rough_quotient(V a, V b) {
+  using Bits = Vec<BitsOf<T>>;
+  return V(Bits(a) + (Bits(V{} + 1) - Bits(b)));
+}
+
+template <class V, class T = ScalarOf<V>>
 STRUCTOPS_INLINE V magnitude(V x) {
   return V(Vec<BitsOf<T>>(x) & std::numeric_limits<BitsOf<T>>::max());
 }
@@ -61,6 +67,16 @@ STRUCTOPS_INLINE T lane_sum(V x) {
   } else {
     using Half = Vec<T, sizeof(V) / sizeof(T) / 2>;
     return lane_sum(load<Half>(&x) + load<Half>(reinterpret_cast<char*>(&x) + sizeof(Half)));
+  }
+}
+
+template <class V, class T = ScalarOf<V>>
+STRUCTOPS_INLINE T lane_max(V x) {
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return larger<T>(x[0], x[1]);
+  } else {
+    using Half = Vec<T, sizeof(V) / sizeof(T) / 2>;
+    return lane_max(larger(load<Half>(&x), load<Half>(reinterpret_cast<char*>(&x) + sizeof(Half))));
   }
 }
 
