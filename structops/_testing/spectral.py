@@ -9,7 +9,6 @@ term that is zero, and linear in the matrix.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -101,8 +100,8 @@ def _saturating(x: Tensor, unit: float = 1.0) -> Tensor:
 
 
 def _exponent(source: Source) -> Arguments:
-    """Eigenvalues from about −2 to 0, at any scale: the exponential has no units."""
-    matrix = _symmetric(replace(source, scale=1.0))
+    """Negative eigenvalues, so that no scale overflows."""
+    matrix = _symmetric(source)
     return (matrix * (-2 / matrix.shape[-1]),)
 
 

@@ -42,7 +42,7 @@ def _signed_svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _with_singular_values(draw: Source, batch: tuple[int, ...], m: int, n: int) -> Tensor:
-    """Tall matrices whose singular values are about one apart. Hard ones are in `tests/spectral`."""
+    """Tall matrices with singular values about one apart. Hard ones are in `tests/spectral`."""
     U = torch.linalg.qr(draw.randn(*batch, m, n))[0] * draw.randn(*batch, 1, n).sign()
     V = draw.randn(*batch, n, n)
     if n == 2:  # near 45°, a vector's entries tie in half precision, and so does its sign
@@ -119,7 +119,11 @@ SVD_ROWS = [
         kernels=("svd", "svd_vjp"),
         # Golub and Reinsch's 21n³ operations; Jacobi's method takes more.
         multiply_adds={"svd": _products(10.5, 4), "polar_factor": _products(1, 4)},
-        exceptions=_NOT_IN_ONNX | {"Gradients": "Second order is NaN at repeated singular values."},
+        exceptions=_NOT_IN_ONNX
+        | {
+            "Gradients": "Second order is NaN at repeated singular values.",
+            "Layout": "`Vh` is a transposed view.",
+        },
     ),
     _row(
         "nearest_rotation",
@@ -133,6 +137,7 @@ SVD_ROWS = [
     _row("polar", function=structops.polar, oracle=polar, peer=polar),
     _row(
         "kabsch",
+        variant="summed in float64",
         function=structops.kabsch,
         sample=_clouds,
         bad_calls=_bad_clouds,

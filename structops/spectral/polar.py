@@ -63,7 +63,7 @@ def lyapunov(C: Tensor, P: Tensor, V: Tensor, divisors: Tensor) -> Tensor:
         return _LYAPUNOV.differentiable((C, P, V, divisors))  # type: ignore[no-any-return]
     return _solve(C, P, V, divisors)
 
-# %% ../../nbs/spectral/18_polar.ipynb #e5bdc246
+# %% ../../nbs/spectral/18_polar.ipynb #976bfdf8
 def _by_rule(C: Tensor, P: Tensor, V: Tensor, sums: Tensor, dropped: Tensor) -> Tensor:
     """`lyapunov` without the `dropped` terms, which keep their derivatives."""
     X = _solve(C, P, V, sums.masked_fill(dropped, math.inf))
@@ -91,7 +91,8 @@ def polar_derivative(change: Tensor, A: Tensor, *rest: Any) -> Tensor:
         inverse = _by_rule(2 * identity.expand_as(P), P, V, s + s.mT, dropped | dropped.mT)
         found = found + (change - Q @ Z) @ inverse
         lost = lost.any(-1, keepdim=True).expand(*lost.shape[:-2], 2, 2)
-    return found + singular_zero(lost, A) if may_be_differentiated(A) else found
+    result: Tensor = found + singular_zero(lost, A) if may_be_differentiated(A) else found
+    return result
 
 # %% ../../nbs/spectral/18_polar.ipynb #dc7b7f54
 def _shape(
@@ -129,7 +130,7 @@ class Polar(NamedTuple):
     Q: Tensor
     P: Tensor
 
-# %% ../../nbs/spectral/18_polar.ipynb #ee7e35ce
+# %% ../../nbs/spectral/18_polar.ipynb #606207dd
 @traceable
 def polar(matrix: Tensor) -> Polar:
     """The orthogonal `Q` (..., m, n) and the semidefinite `P` (..., n, n), with matrix = Q @ P.
@@ -141,7 +142,7 @@ def polar(matrix: Tensor) -> Polar:
     """
     dtype, A, rounding = matrix_dtype(matrix), widened(matrix), rounding_of(matrix)
     if A.shape[-2] < A.shape[-1]:
-        Q = orthogonal_factor(A.mT, False, rounding).mT
+        Q = orthogonal_factor(A.mT, False, rounding).mT.contiguous()
     else:
         Q = orthogonal_factor(A, False, rounding)
     return Polar(rounded(Q, dtype), rounded(symmetric(full_matmul(Q.mT, A)), dtype))

@@ -31,7 +31,7 @@ def singular_scales(U: Tensor, S: Tensor, V: Tensor) -> Tensor:
     of_rows = own_scales(squares, U) * (U.shape[-2] / U.shape[-1])  # as there are more of them
     return torch.minimum(of_rows, own_scales(squares, V)).sqrt() * unit
 
-# %% ../../nbs/spectral/17_svd.ipynb #b75cd7b4
+# %% ../../nbs/spectral/17_svd.ipynb #ed1ec232
 class Rule(NamedTuple):
     """That table, for matrices with this `tolerance` and callers with this `rounding`."""
 
@@ -57,7 +57,7 @@ class Rule(NamedTuple):
         return (gaps.abs() <= max(eps ** (1 / 3), self.rounding) * scales) & noise & even, tied
 
     def quotients(self, top: Tensor, gaps: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        """`top / gaps` by the table, and the ties. A dropped term keeps its derivative if it can."""
+        """`top / gaps` by the table, and the ties. A dropped term keeps its derivative."""
         dropped, tied = self.judge(top, gaps, *rest)
         gaps = gaps.masked_fill(tied, math.nan).masked_fill(tied & dropped, math.inf)
         return torch.where(dropped, top - top.detach(), top) / gaps, tied
@@ -122,7 +122,7 @@ def svd_jvp(d_A: Tensor, A: Tensor, _: bool, rounding: float, *factors: Tensor) 
     P, Q, outside, zero = _terms(tops, column_peaks(moved), 0 * S, A, rounding, U, S, V)
     return U @ (P + Q) + outside + zero, (X + zero).diagonal(0, -2, -1).clone(), V @ (P - Q) + zero
 
-# %% ../../nbs/spectral/17_svd.ipynb #93e851f2
+# %% ../../nbs/spectral/17_svd.ipynb #e5a3ac33
 def _sorted_svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows = A.abs().amax(-1, keepdim=True).argsort(-2, descending=True)
     columns = A.abs().amax(-2, keepdim=True).argsort(-1, descending=True)
@@ -130,7 +130,7 @@ def _sorted_svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return U.take_along_dim(rows.argsort(-2), -2), S, Vh.take_along_dim(columns.argsort(-1), -1)
 
 
-def _empty_factors(A: Tensor, _: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_factors(A: Tensor, proper: bool) -> tuple[Tensor, Tensor, Tensor]:
     *batch, _, n = A.shape
     return A.new_empty(A.shape), A.new_empty((*batch, n)), A.new_empty((*batch, n, n))
 

@@ -81,7 +81,8 @@ def test_the_private_operators_refuse_bad_input_too(row, each_backend):
             row.structured and not row.mixes_dtypes
         ):  # its arguments are not those of the public function
             for i in positions(args):
-                calls.append((substitute(args, {i: args[i][..., 1:]}), ValueError, names[i]))
+                wide = args[i].repeat_interleave(9, -1)
+                calls.append((substitute(args, {i: wide}), ValueError, names[i]))
         elif len(args) == len(public) and not any(isinstance(arg, str) for arg in public):
             calls += row.bad_calls(Source())
         for bad, error, _ in calls:

@@ -24,18 +24,10 @@ struct Columns {
   int first;
 };
 
-// The index j as a number like `entry`, or the indices of several columns.
+// The index j as a number of the first argument's type.
 template <class N>
 STRUCTOPS_DEVICE N index_like(N, int j) {
   return N{} + static_cast<float>(j);
-}
-
-template <class V>
-V index_like(V, Columns<V> columns) {
-  V indices{};
-#pragma GCC unroll 16
-  for (unsigned k = 0; k < sizeof(V) / sizeof(indices[0]); ++k) indices[k] = k;
-  return indices + static_cast<float>(columns.first);
 }
 
 // A matrix in a team's working memory.

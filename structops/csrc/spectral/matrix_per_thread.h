@@ -7,6 +7,15 @@
 
 namespace structops::spectral {
 
+// The indices of several columns.
+template <class V>
+V index_like(V, Columns<V> columns) {
+  V indices{};
+#pragma GCC unroll 16
+  for (unsigned k = 0; k < sizeof(V) / sizeof(indices[0]); ++k) indices[k] = k;
+  return indices + static_cast<float>(columns.first);
+}
+
 template <class T>
 class RowTeam : public SimdTeam<T, T> {
   using V = Vec<T>;

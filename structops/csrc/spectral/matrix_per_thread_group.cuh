@@ -179,8 +179,15 @@ struct TeamJob {
   int width;
 };
 
+// The blocks that share a multiprocessor's registers. Large matrices leave room for few anyway.
+template <class Work, bool Shared>
+constexpr int kResident = Work::kBounded ? 3
+                          : Shared       ? 2
+                                         : 1;
+
 template <class Work, class T, class Job, bool Shared>
-__global__ void __launch_bounds__(kWidestTeam, 3) team_kernel(TeamJob<T, Job> all, int64_t blocks) {
+__global__ void __launch_bounds__(kWidestTeam, (kResident<Work, Shared>))
+    team_kernel(TeamJob<T, Job> all, int64_t blocks) {
   const int teams = blockDim.x / all.width, own = threadIdx.x / all.width;
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
     T* memory = Shared ? reinterpret_cast<T*>(shared_memory) + ThreadGroupTeam<T>::kReserved +
