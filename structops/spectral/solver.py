@@ -38,7 +38,7 @@ def _refined(M: Tensor, values: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
     V = V + V @ torch.where(torch.maximum(E.abs(), E.T.abs()) < 1e-9, E, R / 2)
     return (V.conj() * (M @ V)).sum(0).real.masked_fill(values == 0, 0), V
 
-# %% ../../nbs/spectral/31_solver.ipynb #2411bfec
+# %% ../../nbs/spectral/31_solver.ipynb #05ce392d
 def graded_eigh(M: Tensor, epsilon: float) -> tuple[Tensor, Tensor] | None:
     """Decomposes one float64 matrix, if it is semidefinite but for entries rounded by `epsilon`."""
     D, order = M.diagonal().real.sqrt().sort(descending=True)
@@ -49,8 +49,9 @@ def graded_eigh(M: Tensor, epsilon: float) -> tuple[Tensor, Tensor] | None:
     sigma, U = torch.linalg.eigh(C)
     if sigma[0] < -tolerance(sigma) * epsilon / torch.finfo(M.dtype).eps:
         return None
-    kept = sigma > tolerance(sigma).clamp(min=math.log2(8 * len(M)) * epsilon)  # or it is noise
-    V, S = _graded_svd(D[:, None] * U[:, kept] * sigma[kept].sqrt())
+    # Set to zero, one unit's noise would take a null vector out of another's channels.
+    kept = sigma.abs() > tolerance(sigma)
+    V, S = _graded_svd(D[:, None] * U[:, kept] * sigma[kept].abs().sqrt())
     S = torch.nn.functional.pad(S.masked_fill(S.lt(1e-24 * S[:1]), 0), (0, len(M) - len(S)))
     values, V = _refined(M, S.square(), V)
     values, ascending = values.sort()

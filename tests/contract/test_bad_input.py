@@ -81,7 +81,7 @@ def test_the_private_operators_refuse_bad_input_too(row, each_backend):
             row.structured and not row.mixes_dtypes
         ):  # its arguments are not those of the public function
             for i in positions(args):
-                wide = args[i].repeat_interleave(9, -1)
+                wide = args[i].repeat_interleave(99, -1)
                 calls.append((substitute(args, {i: wide}), ValueError, names[i]))
         elif len(args) == len(public) and not any(isinstance(arg, str) for arg in public):
             calls += row.bad_calls(Source())
