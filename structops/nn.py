@@ -9,6 +9,8 @@ from .butterfly.monarch import Monarch as Monarch
 from .butterfly.orthogonal import OrthogonalButterfly as OrthogonalButterfly
 from .butterfly.permutation import Permutation as Permutation
 from .piecewise.layer import LearnedNonlin as LearnedNonlin
+from .recurrent.drop_in import GRU as GRU
+from .recurrent.drop_in import LSTM as LSTM
 from .recurrent.modules import VarGRU as VarGRU
 from .recurrent.modules import VarLSTM as VarLSTM
 from .recurrent.modules import VarSkipGRU as VarSkipGRU

@@ -75,6 +75,8 @@ CATALOGUE = {
     "Transform, fft": (lambda: transforms.fft(8), _floats(8)),
     "Transform, hadamard": (lambda: transforms.hadamard(4), _floats(4)),
     "Transform, toeplitz": (lambda: transforms.toeplitz(torch.rand(3), torch.rand(5)), _floats(5)),
+    "GRU": (lambda: nn.GRU(3, 4, **STACK, layer_norm=True), SEQUENCES),
+    "LSTM": (lambda: nn.LSTM(3, 4, **STACK, proj_size=2, layer_norm=True), SEQUENCES),
     "VarGRU": (lambda: nn.VarGRU(3, 2, **STACK), SEQUENCES),
     "VarLSTM": (lambda: nn.VarLSTM(3, 2, **STACK), SEQUENCES),
     "VarSkipGRU": (lambda: nn.VarSkipGRU(3, 2, **STACK), WITH_SKIPS),

@@ -1,7 +1,8 @@
 """The recurrent family's benchmarks.
 
 `loop` is what one writes without structops: two `baddbmm` and the gates for each step, under
-autograd. `torch` is `nn.LSTM` or `nn.GRU`, without dropout or skips.
+autograd. `torch` is `nn.LSTM` or `nn.GRU`, without dropout, resets or skips. With resets, `loop`
+calls that module one step at a time, as sb3-contrib does.
 """
 
 from collections.abc import Callable
@@ -9,13 +10,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import structops
 from structops._bench.case import FORWARD, TRAINING, Case, Contenders, work
 from structops._testing.recurrent import plain_cell
 from structops._testing.rows import Source
 from structops.recurrent.stack import bernoulli_noise
+from structops.runtime.rules import as_tuple
 
 
 def plain_loop(module: Any, x: Tensor, skips: Tensor | None = None) -> tuple[Tensor]:
@@ -24,7 +28,8 @@ def plain_loop(module: Any, x: Tensor, skips: Tensor | None = None) -> tuple[Ten
     With skips, it writes its outputs into one table and indexes that.
     """
     (T, B, _), parameters = x.shape, list(module.parameters())
-    noises: Any = list(map(bernoulli_noise, module.dropout, [(B,)] * 2, parameters))
+    pairs = zip(module.dropout, parameters, strict=False)
+    noises: Any = [bernoulli_noise(p, (module.gates, B, w.shape[1]), w) for p, w in pairs]
     state, outputs = [x.new_zeros(B, module.hidden_size)] * (module.gates - 2), []
     table, samples = x.new_zeros(T + 1, *state[0].shape), torch.arange(B, device=x.device)
     for t, x_t in enumerate(x):
@@ -60,6 +65,68 @@ def _layers(mode: str, device: str, name: str, T: int, B: int, H: int, peers: bo
     return contenders
 
 
+def loop_with_resets(module: Any, x: Tensor, reset: Tensor) -> tuple[Tensor]:
+    """torch's LSTM or GRU, a step at a time."""
+    state, outputs = (
+        [x.new_zeros(1, x.shape[1], module.hidden_size)] * (1 + (module.mode == "LSTM")),
+        [],
+    )
+    for x_t, stays in zip(x, 1 - reset.to(x.dtype)[..., None], strict=True):
+        state = [stays * part for part in state]
+        y, hx = module(x_t[None], state if len(state) == 2 else state[0])
+        state = list(as_tuple(hx))
+        outputs.append(y)
+    return (torch.cat(outputs),)
+
+
+def _normalised_loop(module: Any, x: Tensor) -> tuple[Tensor]:
+    """An LSTM with layer normalisation, whose input's part is done for all steps at once."""
+    w_ih, w_hh, b_ih, b_hh, gain_ih, gain_hh, gain_c, b_c = module.parameters()
+    h = c = x.new_zeros(x.shape[1], module.hidden_size)
+    outputs = []
+    for p in F.layer_norm(x @ w_ih.T, b_ih.shape, gain_ih, b_ih):
+        i, f, g, o = (p + F.layer_norm(h @ w_hh.T, b_hh.shape, gain_hh, b_hh)).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        outputs.append(h := o.sigmoid() * F.layer_norm(c, b_c.shape, gain_c, b_c).tanh())
+    return (torch.stack(outputs),)
+
+
+def _drop_ins(device: str, name: str, variant: str, T: int, B: int, H: int) -> Contenders:
+    """One step in fifty is reset. Packed sequences have every length up to T."""
+    fused = getattr(torch.nn, name)(H, H, device=device)
+    ours = getattr(structops.nn, name)(H, H, device=device, layer_norm=variant == "layer_norm")
+    ours.load_state_dict(fused.state_dict(), strict=False)
+    x, g = Source(device=device).randn(2, T, B, H)
+    reset = g[..., 0] > 2.05
+
+    def step(module: Any, function: Callable[..., Any]) -> Any:
+        y = function(leaf := x.detach().requires_grad_())[0]
+        return y, *torch.autograd.grad(y, [leaf, *module.parameters()], g)
+
+    if variant == "rollout":
+        state = tuple(g.expand(2, B, H)[:, None].clone()) if name == "LSTM" else g.clone()
+        run = torch.no_grad()(lambda module, **resets: module(x, state, **resets)[0])
+        return {"structops": partial(run, ours, reset=reset), "torch": partial(run, fused)}
+    if variant == "packed":
+        lengths = torch.linspace(T, 1, B).long()
+        packed = pack_padded_sequence(x, lengths)
+        x, g = packed.data, pack_padded_sequence(g, lengths).data
+        return {
+            key: partial(step, m, lambda data, m=m: m(packed._replace(data=data))[0])
+            for key, m in (("structops", ours), ("torch", fused))
+        }
+    loop = partial(loop_with_resets, fused, reset=reset)
+    if variant == "layer_norm":
+        with torch.no_grad():  # or the first gain makes it chaotic, and no two programs agree
+            ours.gain_hh_l0.fill_(0.3)
+        return {
+            "structops": partial(step, ours, ours),
+            "loop": partial(step, ours, partial(_normalised_loop, ours)),
+        }
+    found: Contenders = {"structops": partial(step, ours, partial(ours, reset=reset))}
+    return found | {"loop": partial(step, fused, loop), "torch": partial(step, fused, fused)}
+
+
 def _cells(mode: str, device: str, B: int, H: int) -> Contenders:
     randn = Source(device=device).randn
     args = *randn(3, B, H), *randn(2, 4, H, H, scale=H**-0.5), *randn(2, 4, H)
@@ -76,11 +143,24 @@ def _cells(mode: str, device: str, B: int, H: int) -> Contenders:
 
 _NAMES = "VarLSTM", "VarGRU", "VarSkipLSTM", "VarSkipGRU"
 _SIZES = (100, 8, 64), (50, 32, 256)  # T, B and H
+_EPISODES = (128, 8, 128), (50, 32, 256)
 
 
 def cases(device: str) -> list[Case]:
     """The family's cases on this kind of device."""
     found, case = [], partial(Case, device=device)
+    episodes = [(name, "resets", size) for size in _EPISODES for name in ("LSTM", "GRU")]
+    others = [("LSTM", "layer_norm", _EPISODES[0]), ("LSTM", "packed", (100, 64, 128))]
+    for name, variant, size in episodes + others:
+        make, agree = (
+            partial(_drop_ins, device, name, variant, *size),
+            ("torch" if variant == "packed" else "loop",),
+        )
+        label, headline = f"{size}, {name}, {variant}", (variant, device) == ("resets", "cpu")
+        found.append(case(f"LSTM and GRU, {TRAINING}", label, make, agree, headline))
+    for name, H in [("LSTM", 64), ("LSTM", 128), ("LSTM", 256), ("GRU", 128)]:
+        make = partial(_drop_ins, device, name, "rollout", 1, 8, H)
+        found.append(case("One step of a rollout", f"{1, 8, H}, {name}", make))
     for mode in (TRAINING, FORWARD):
         table, headline = f"Recurrent layers, {mode}", (mode, device) == (TRAINING, "cpu")
         for size in _SIZES:

@@ -17,7 +17,7 @@ import structops
 from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 from structops.recurrent.arguments import in_working_precision
 from structops.recurrent.layer import as_output, run_layer
-from structops.recurrent.through_time import Layer
+from structops.recurrent.through_time import GATED, PER_STEP, Layer
 
 
 def recurrent_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:
@@ -27,9 +27,25 @@ def recurrent_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:
     return tuple(as_output(y, dtype) for y in ([output] if a.c is None else [output, c]))
 
 
-def _gate(v: Tensor, noise: Tensor | None, w: Tensor, b: Tensor | None, k: int) -> Tensor:
-    own = w[k] if noise is None else noise[k][..., None] * w[k]
-    return (v[..., None] * own).sum(-2) + (0 if b is None else b[k])
+def _normalised(parts: list[Tensor], gain: Tensor, bias: Tensor | None) -> list[Tensor]:
+    groups = [torch.cat(x, -1) for x in ([parts[:2], parts[2:]] if len(parts) == 3 else [parts])]
+    y = torch.cat(
+        [(x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-5).sqrt() for x in groups], -1
+    )
+    return list(
+        (y * gain.flatten() + (0 if bias is None else bias.flatten())).chunk(len(parts), -1)
+    )
+
+
+def _products(
+    v: Tensor, noise: Any, w: Tensor, b: Any, gain: Tensor | None, G: int
+) -> list[Tensor]:
+    w = w if w.dim() == 3 else torch.stack([part.T for part in w.chunk(G)])
+    owns = [w[k] if noise is None else noise[k][..., None] * w[k] for k in range(G)]
+    parts = [(v[..., None] * own).sum(-2) for own in owns]
+    if gain is not None:
+        return _normalised(parts, gain, b)
+    return parts if b is None else [x + y for x, y in zip(parts, b.reshape(G, -1), strict=True)]
 
 
 def dense_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:
@@ -38,22 +54,29 @@ def dense_layer(a: Layer, reverse: bool = False) -> tuple[Tensor, ...]:
     The noise moves onto the weights, which gives each sample matrices of its own. A skip picks from
     a list of all T + 1 states, in which those that are not computed yet are still the initial one.
     """
-    T, h, c = len(a.input), a.h, a.c
+    T, h, c, G = len(a.input), a.h, a.c, 3 if a.c is None else 4
     states: list[Any] = [a.hidden_skip] * (T + 1)
     for t in reversed(range(T)) if reverse else range(T):
         live = torch.ones_like(h[..., :1]).bool() if a.mask is None else a.mask[t, ..., None]
         skipped = a.hidden_skip
         for k, state in enumerate(states if a.skip_connect is not None else []):
             skipped = state.where(a.skip_connect[t, ..., None] == k, skipped)  # type: ignore[index]
+        if a.skip_reset is not None and skipped is not None:
+            skipped = skipped.where(~a.skip_reset[t, ..., None], 0)
+        if a.reset is not None:
+            stays = ~a.reset[t, ..., None]
+            h, c = h.where(stays, 0), None if c is None else c.where(stays, 0)
         x, v = a.input[t].where(live, 0), h if skipped is None else torch.cat([h, skipped], -1)
-        p = [_gate(x, a.noise_in, a.w_ih, a.b_ih, k) for k in range(len(a.w_ih))]
-        q = [_gate(v, a.noise_hidden, a.w_hh, a.b_hh, k) for k in range(len(a.w_ih))]
+        p = _products(x, a.noise_in, a.w_ih, a.b_ih, a.gain_ih, G)
+        q = _products(v, a.noise_hidden, a.w_hh, a.b_hh, a.gain_hh, G)
         first, second = (p[0] + q[0]).sigmoid(), (p[1] + q[1]).sigmoid()
         if c is None:
             new = (1 - second) * (p[2] + first * q[2]).tanh() + second * h
         else:
             c = (second * c + first * (p[2] + q[2]).tanh()).where(live, c)
-            new = (p[3] + q[3]).sigmoid() * c.tanh()
+            shown = c if a.gain_c is None else _normalised([c], a.gain_c, a.b_c)[0]
+            new = (p[3] + q[3]).sigmoid() * shown.tanh()
+            new = new if a.w_hr is None else (new[..., None, :] * a.w_hr).sum(-1)
         h = states[t if reverse else t + 1] = new.where(live, h)
     output = torch.stack(states[:-1] if reverse else states[1:])
     return (output,) if c is None else (output, c)
@@ -77,13 +100,22 @@ def plain_cell(x: Tensor, v: Tensor, state: list[Tensor], *others: Tensor) -> li
     return [o.sigmoid() * c.tanh(), c]
 
 
-def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -> Layer:
-    """A random layer. Each optional tensor may be absent.
+def draw(
+    source: Source,
+    lstm: bool,
+    skips: bool,
+    T: int,
+    inputs: int,
+    H: int,
+    norm: bool = False,
+    P: int = 0,
+) -> Layer:
+    """A random layer. Each optional tensor may be absent. `P` is the size of a projection.
 
     With a small input, the states and biases are as small, which tests the activations near zero. A
     large one gets weights to match, or every gate would saturate and every gradient be zero.
     """
-    G, K, batch, randn = 3 + lstm, H * (1 + skips), source.batch, source.randn
+    G, K, batch, randn = 3 + lstm, (P or H) * (1 + skips), source.batch, source.randn
     generator = torch.Generator().manual_seed(source.seed)
 
     def maybe(tensor: Tensor) -> Any:
@@ -94,7 +126,7 @@ def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -
     indices = [torch.int32, torch.int64]
     return Layer(
         input=source.data(T, *batch, inputs),
-        h=randn(*batch, H, scale=small),
+        h=randn(*batch, P or H, scale=small),
         w_ih=randn(G, inputs, H, scale=inputs**-0.5 / large),
         w_hh=randn(G, K, H, scale=K**-0.5),
         c=randn(*batch, H, scale=small) if lstm else None,
@@ -105,13 +137,39 @@ def draw(source: Source, lstm: bool, skips: bool, T: int, inputs: int, H: int) -
         noise_hidden=maybe(randn(G, *batch, K, scale=0.7)),
         mask=maybe(torch.rand(T, *batch, generator=generator) < 0.8),
         skip_connect=index.to(source.device, source.pick(indices)) if skips else None,
+        reset=maybe(torch.rand(T, *batch, generator=generator) < 0.2),
+        skip_reset=maybe(torch.rand(T, *batch, generator=generator) < 0.2) if skips else None,
+        w_hr=randn(P, H, scale=H**-0.5) if P else None,
+        gain_ih=randn(G, H, scale=0.7) if norm else None,
+        gain_hh=randn(G, H, scale=0.7) if norm else None,
+        gain_c=randn(H, scale=0.7) if norm and lstm else None,
+        b_c=maybe(randn(H, scale=small)) if norm and lstm else None,
     )
 
 
-def _sizes(source: Source) -> list[int]:
+def as_in_torch(a: Layer) -> Layer:
+    """`a`, with its weights laid out as torch's modules have them."""
+    given = {k: x for k in GATED if (x := getattr(a, k)) is not None}
+    return a._replace(
+        **{k: x.transpose(1, -1).flatten(0, 1).contiguous() for k, x in given.items()}
+    )
+
+
+def _drop_in(lstm: bool, norm: bool, source: Source) -> Arguments:
+    """A norm over a few numbers is mostly rounding, so it gets more."""
+    T, inputs, H = _sizes(source)
+    H, inputs = (max(H, 6), max(inputs, 2)) if norm else (H, inputs)
+    P = source.pick([0, H // 2 + 1, 0]) if lstm else 0
+    return *as_in_torch(draw(source, lstm, False, T, inputs, H, norm, P)), source.pick(
+        [True, False]
+    )
+
+
+def _sizes(source: Source) -> tuple[int, int, int]:
     """T, I and H."""
     options = [(1, 2, 9, 3), (1, 40, 8, 3), (1, 64, 16, 7, 21)]
-    return [min(source.size(*sizes), max(source.largest - 1, 2)) for sizes in options]
+    T, inputs, H = (min(source.size(*sizes), max(source.largest - 1, 2)) for sizes in options)
+    return T, inputs, H
 
 
 def _flat(function: Callable[..., Any], names: list[str], required: int) -> Callable[..., Any]:
@@ -127,7 +185,7 @@ def _flat(function: Callable[..., Any], names: list[str], required: int) -> Call
 
 def _too_narrow(a: Layer) -> list[tuple[Layer, type[Exception], str]]:
     wrong = [(k, x[..., 1:]) for k, x in a.reals().items() if k != "w_ih"] + [("w_ih", a.w_ih[1:])]
-    wrong += [("w_hh", a.w_hh[:, 1:]), ("w_ih", a.w_ih[0]), ("w_ih", a.w_ih[..., :0])]
+    wrong += [("w_hh", a.w_hh[:, 1:]), ("w_ih", a.w_ih[0, 0]), ("w_ih", a.w_ih[..., :0])]
     return [(a._replace(**{k: x}), ValueError, k) for k, x in wrong]
 
 
@@ -139,7 +197,8 @@ def _bad_layers(lstm: bool, skips: bool, source: Source) -> list[BadCall]:
     a = _complete(source, lstm, skips)
     wrong: list[Any] = [("input", a.input[:0], ValueError), ("h", a.h[:2], ValueError)]
     wrong += [("mask", a.mask[1:], ValueError), ("mask", a.mask.long(), TypeError)]
-    wrong += [("mask", a.mask.to("meta"), ValueError)]
+    wrong += [("mask", a.mask.to("meta"), ValueError), ("gain_hh", a.b_hh, ValueError)]
+    wrong += [("reset", a.reset[1:], ValueError), ("reset", a.reset.float(), TypeError)]
     if skips:
         k = a.skip_connect
         wrong += [("skip_connect", k[:, 1:], ValueError), ("skip_connect", k.float(), TypeError)]
@@ -150,7 +209,7 @@ def _bad_layers(lstm: bool, skips: bool, source: Source) -> list[BadCall]:
 
 
 _BATCH_DIMS = dict.fromkeys(["h", "hidden", "c", "hidden_skip"], 0)
-_BATCH_DIMS |= dict.fromkeys(["noise_in", "noise_hidden", "mask", "skip_connect"], 1)
+_BATCH_DIMS |= dict.fromkeys(["noise_in", "noise_hidden", *PER_STEP], 1)
 _row = partial(
     Row,
     family="recurrent",
@@ -177,10 +236,12 @@ def _on_layer(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _layer_row(name: str, lstm: bool, skips: bool, **more: Any) -> Row:
     names = [*Layer._fields, "reverse"]
+    more.setdefault(
+        "sample", lambda s: (*draw(s, lstm, skips, *_sizes(s)), s.pick([lstm, not lstm]))
+    )
     return _row(
         name,
         function=_flat(_on_layer(recurrent_layer), names, 4),
-        sample=lambda s: (*draw(s, lstm, skips, *_sizes(s)), s.pick([lstm, not lstm])),
         oracle=_on_layer(dense_layer),
         bad_calls=partial(_bad_layers, lstm, skips),
         batch_dims=partial(_dims, names, 0),
@@ -240,6 +301,22 @@ class VarLSTM(structops.nn.VarLSTM):
         return super().forward(input)[0]
 
 
+class LSTM(structops.nn.LSTM):
+    """Is reset at its third step, and returns only its output."""
+
+    def forward(self, input: Any) -> Any:  # type: ignore[override]
+        known = isinstance(input, Tensor) and input.dim() > 1
+        reset = input.new_ones(input.shape[:-1], dtype=torch.long).cumsum(0) == 3 if known else None
+        return super().forward(input, reset=reset)[0]
+
+
+class GRU(structops.nn.GRU):
+    """Returns only its output."""
+
+    def forward(self, input: Tensor) -> Any:  # type: ignore[override]
+        return super().forward(input)[0]
+
+
 class VarSkipGRU(structops.nn.VarSkipGRU):
     """Skips to its first output, and returns only its output."""
 
@@ -260,6 +337,9 @@ OPERATORS = [
         skips=True,
         multiply_adds={"recurrent_layer": _layer_work},
     ),
+    _layer_row("nn.LSTM", lstm=True, skips=False, sample=partial(_drop_in, True, False)),
+    _layer_row("nn.LSTM", True, False, sample=partial(_drop_in, True, True), variant="layer_norm"),
+    _layer_row("nn.GRU", False, False, sample=partial(_drop_in, False, True), variant="layer_norm"),
     _layer_row("nn.VarGRU", lstm=False, skips=False),
     _layer_row("nn.VarLSTM", lstm=True, skips=False),
     _layer_row("nn.VarSkipGRU", lstm=False, skips=True),
@@ -269,6 +349,8 @@ OPERATORS = [
     _cell_row(structops.skip_gru_cell, lstm=False, skips=True),
 ]
 MODULES = [
+    ModuleRow("LSTM", partial(LSTM, 6, 8, 2, bidirectional=True, proj_size=3), (6, 6)),
+    ModuleRow("GRU", partial(GRU, 6, 8, batch_first=True, layer_norm=True), (6, 6)),
     ModuleRow("VarLSTM", partial(VarLSTM, 6, 5, num_layers=2, bidirectional=True), (6, 6)),
     ModuleRow("VarSkipGRU", partial(VarSkipGRU, 6, 5, batch_first=True), (6, 6)),
 ]

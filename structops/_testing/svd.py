@@ -118,7 +118,11 @@ SVD_ROWS = [
         output_batch_dims=(0, 0, 0),
         kernels=("svd", "svd_vjp"),
         # Golub and Reinsch's 21n³ operations; Jacobi's method takes more.
-        multiply_adds={"svd": _products(10.5, 4), "polar_factor": _products(1, 4)},
+        multiply_adds={
+            "svd": _products(10.5, 4),
+            "polar_factor": _products(1, 4),
+            "polar_kink": _products(1, 2),
+        },
         exceptions=_NOT_IN_ONNX
         | {
             "Gradients": "Second order is NaN at repeated singular values.",

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['VarLSTM', 'VarGRU', 'VarSkipLSTM', 'VarSkipGRU']
 
-# %% ../../nbs/recurrent/20_modules.ipynb #5ef29b55
-import re
+# %% ../../nbs/recurrent/20_modules.ipynb #2a8d1452
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -14,25 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .arguments import time_first
-from .stack import PARAMETERS, Stack
-from ..runtime.arguments import check_type
-from ..runtime.modules import refresh_weights
+from .conversion import check_source, settings_of, take_over, warn_of_lost
+from .sequences import time_first
+from .variational import PARAMETERS, Variational
+from ..runtime.arguments import check_number
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/recurrent/20_modules.ipynb #32d13a8b
+# %% ../../nbs/recurrent/20_modules.ipynb #6f8f6add
 State = Tensor | tuple[Tensor, Tensor]
 Batch = Tensor | PackedSequence
-_Self = TypeVar("_Self", bound="_Variational")
+_Self = TypeVar("_Self", bound="_Plain")
 
 
-def _settings(module: Any) -> dict[str, Any]:
-    sizes = {name: getattr(module, name) for name in ("input_size", "hidden_size", "num_layers")}
-    flags = {name: bool(getattr(module, name)) for name in ("bias", "batch_first", "bidirectional")}
-    return sizes | flags
-
-
-def _twins(ours: Stack, theirs: nn.RNNBase) -> Iterator[tuple[Tensor, Tensor]]:
+def _twins(ours: Variational, theirs: nn.RNNBase) -> Iterator[tuple[Tensor, Tensor]]:
     """Each of our parameters, with torch's for the same thing."""
     sides = 1 + ours.bidirectional
     for index in range(ours.num_layers * sides):
@@ -40,78 +33,88 @@ def _twins(ours: Stack, theirs: nn.RNNBase) -> Iterator[tuple[Tensor, Tensor]]:
         for key, tensor in getattr(ours, f"cell{index}")().items():
             yield tensor, getattr(theirs, PARAMETERS[key] + suffix)
 
-
-def _refresh(module: nn.RNNBase) -> None:
-    """Brings the weights up to date, or refuses one that comes from code that we do not know."""
-    before = dict(vars(module))
-    refresh_weights(module)
-    for name, value in before.items():
-        is_weight = re.fullmatch(r"(weight|bias)_.h_l\d+(_reverse)?", name)
-        if is_weight and value is getattr(module, name):
-            expected = "weights that are parameters, or pruned or normalised by torch.nn.utils"
-            raise ValueError(f"module must have {expected}, got a plain tensor as {name}")
-
-# %% ../../nbs/recurrent/20_modules.ipynb #10252f9c
+# %% ../../nbs/recurrent/20_modules.ipynb #fd1ef0f2
 @leaf("step")
-class _Variational(Stack):
+class _Plain(Variational):
     skips = False
     _twin: ClassVar[type[nn.LSTM] | type[nn.GRU]]
 
     def forward(
-        self, input: Batch, hx: State | None = None, *, mask: Tensor | None = None
+        self,
+        input: Batch,
+        hx: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Batch | None = None,
     ) -> tuple[Any, Any]:
         """`(output, state)`, with the shapes of torch's module. `hx` starts as zeros.
 
         `input` is (T, B, I), (B, T, I) with `batch_first`, (T, I), or a `PackedSequence`. `mask`
-        has the shape of `input` without I, and is 0 or False at padding. Such a step keeps its
-        state and outputs it, whatever `input` holds there. A value but 0 or 1 is an error; on a
-        GPU or under a transform it makes that sample NaN.
+        and `reset` are as in `LSTM`: a padded step keeps its state, and a reset zeroes it first.
         """
-        given = time_first(input, mask, self.input_size, self.batch_first)
-        output, state = self._run(given.input, hx, mask=given.mask)
-        return given.like_input(output), state
+        output, state = self._run(time_first(self, input, mask, reset), hx)
+        return output, state
 
     def step(
-        self, input: Tensor, hx: State | None = None, *, mask: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
-        """One step of a one-way module, from `input` (B, I) to `(output, state)`. `mask` is (B,).
+        """One step of a one-way module, from `input` (B, I) to `(output, state)`.
 
-        In training, its dropout is that of the last `reset_noise`.
+        `mask` and `reset` are (B,). In training, its dropout is that of the last `reset_noise`.
         """
-        return self._step(input, hx, mask=mask)
+        output, state = self._step(input, hx, mask, reset)
+        return output, state
 
     @classmethod
     @torch.inference_mode(False)  # so that computed weights show whether they are trained
     def from_torch(
-        cls: type[_Self], module: nn.LSTM | nn.GRU, dropout: float | tuple[float, float] = (0, 0)
+        cls: type[_Self],
+        module: nn.LSTM | nn.GRU,
+        dropout: float | tuple[float, float] | None = None,
     ) -> _Self:
         """A copy of torch's module, with this `dropout` in place of its own between layers.
 
-        A pruned or normalised weight becomes a plain parameter with its present value.
+        If it has one and `dropout` is not given, this warns. A pruned or normalised weight becomes
+        a plain parameter with its present value.
         """
-        check_type("module", module, cls._twin)
+        check_source(module, cls._twin)
         if module.proj_size:
             raise ValueError(f"module must have a proj_size of 0, got {module.proj_size}")
-        _refresh(module)
+        if dropout is None and module.dropout and module.num_layers > 1:
+            advice = "Give from_torch a variational dropout, or use the module of torch's name."
+            warn_of_lost(f"dropout={module.dropout} between layers", advice)
+        dropout = (0, getattr(module, "recurrent_dropout", 0)) if dropout is None else dropout
         like: Any = module.weight_ih_l0
-        ours = cls(**_settings(module), dropout=dropout, device="meta", dtype=like.dtype)
+        ours = cls(**settings_of(module, like), dropout=dropout)
         for mine, theirs in _twins(ours.to_empty(device=like.device), module):
-            value = theirs.detach().unflatten(0, (cls.gates, -1)).transpose(1, -1)
-            mine.requires_grad_(theirs.requires_grad).detach().copy_(value)
+            take_over(
+                mine, theirs.unflatten(0, (cls.gates, -1)).transpose(1, -1), theirs.requires_grad
+            )
         return ours.train(module.training)
 
     @torch.inference_mode(False)
-    def to_torch(self) -> Any:
-        """A copy as torch's module, without dropout."""
+    def to_torch(self, dropout: float | None = None) -> Any:
+        """A copy as torch's module, with this `dropout` between layers in place of its own.
+
+        If it has one and `dropout` is not given, this warns.
+        """
+        if dropout is None and any(self.dropout):
+            advice = "It is the same in eval mode. Give to_torch a dropout between layers, or 0."
+            warn_of_lost(f"variational dropout={self.dropout}", advice)
+        rate = 0.0 if dropout is None else check_number("dropout", dropout, 1)
         like = self._cells()[0]()["w_ih"]
-        module = self._twin(**_settings(self), device="meta", dtype=like.dtype)
+        module = self._twin(**settings_of(self, like), dropout=rate)
         for mine, theirs in _twins(self, module.to_empty(device=like.device)):
-            value = mine.detach().transpose(1, -1).flatten(0, 1)
-            theirs.requires_grad_(mine.requires_grad).detach().copy_(value)
+            take_over(theirs, mine.transpose(1, -1).flatten(0, 1), mine.requires_grad)
         return module.train(self.training)
 
-# %% ../../nbs/recurrent/20_modules.ipynb #f2d847b4
-class VarLSTM(_Variational):
+# %% ../../nbs/recurrent/20_modules.ipynb #b08a55d2
+class VarLSTM(_Plain):
     """`nn.LSTM` with variational dropout. Its state is (h, c).
 
     `dropout` is (input, hidden), or one number for both. In training, each `forward` draws a
@@ -125,14 +128,14 @@ class VarLSTM(_Variational):
     gates, _twin = 4, nn.LSTM
 
 
-class VarGRU(_Variational):
+class VarGRU(_Plain):
     """`nn.GRU` with variational dropout, as in `VarLSTM`. Its state is h."""
 
     gates, _twin = 3, nn.GRU
 
-# %% ../../nbs/recurrent/20_modules.ipynb #785a7937
+# %% ../../nbs/recurrent/20_modules.ipynb #9fcc331b
 @leaf("step")
-class _Skipping(Stack):
+class _Skipping(Variational):
     skips = True
 
     def forward(
@@ -142,18 +145,19 @@ class _Skipping(Stack):
         hx: State | None = None,
         *,
         mask: Tensor | None = None,
+        reset: Batch | None = None,
     ) -> tuple[Any, Any]:
         """As `VarLSTM.forward`. `skip_connect` has integers from 0 to T, in the shape of a mask.
 
         Each names an earlier output of the same layer and direction. Going forward, 0 is the
         initial state and k the output at k − 1. In reverse, k is the output at k and T the initial
-        state. An output that is not computed yet reads as the initial state. For a
-        `PackedSequence`, `skip_connect` may be padded, or packed with T the greatest length.
+        state. An output that is not computed yet reads as the initial state, and one from before a
+        reset as zeros. For a `PackedSequence`, `skip_connect` may be padded, or packed with T the
+        greatest length.
         """
-        given = time_first(input, mask, self.input_size, self.batch_first)
-        skips = given.skips(skip_connect)
-        output, state = self._run(given.input, hx, mask=given.mask, skip_connect=skips)
-        return given.like_input(output), state
+        given = time_first(self, input, mask, reset)
+        output, state = self._run(given, hx, skip_connect=given.skips(skip_connect))
+        return output, state
 
     def step(
         self,
@@ -162,9 +166,11 @@ class _Skipping(Stack):
         hidden_skip: Tensor | None = None,
         *,
         mask: Tensor | None = None,
+        reset: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """As `VarLSTM.step`. `hidden_skip` is an earlier h, (num_layers, B, H), or else zeros."""
-        return self._step(input, hx, mask=mask, hidden_skip=hidden_skip)
+        output, state = self._step(input, hx, mask, reset, hidden_skip)
+        return output, state
 
 # %% ../../nbs/recurrent/20_modules.ipynb #0241edbd
 class VarSkipLSTM(_Skipping):

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['scanned']
 
-# %% ../../nbs/recurrent/93_scanned.ipynb #e2647481
+# %% ../../nbs/recurrent/93_scanned.ipynb #3f5d0f43
 import torch
 from torch import Tensor
 
-from .gates import gru_gates, lstm_gates, project
-from .through_time import Layer, choose, over_time, skipped_rows
+from .arguments import kept_rows
+from .through_time import Layer, input_products, skipped_rows, step
 from ..runtime.internals import scan
 
-# %% ../../nbs/recurrent/93_scanned.ipynb #5c052d8d
+# %% ../../nbs/recurrent/93_scanned.ipynb #ca2ddb2c
 def _given(**tensors: Tensor | None) -> dict[str, Tensor]:
     return {name: x for name, x in tensors.items() if x is not None}
 
@@ -21,10 +21,11 @@ def _given(**tensors: Tensor | None) -> dict[str, Tensor]:
 def scanned(a: Layer) -> tuple[Tensor, Tensor, Tensor]:
     """`through_time`, with nothing kept for a backward."""
     T, (G, _, H) = a.input.shape[0], a.w_hh.shape
-    gates = gru_gates if a.c is None else lstm_gates
-    every_p = project(choose(a.mask, a.input), over_time(a.noise_in), a.w_ih, a.b_ih)
-    state, inputs = _given(h=a.h, c=a.c), _given(p=every_p.transpose(0, 1), m=a.mask)
-    fixed = _given(w=a.w_hh, b=a.b_hh, noise=a.noise_hidden)
+    state = _given(h=a.h, c=a.c)
+    flags = _given(mask=a.mask, reset=a.reset, skip_reset=a.skip_reset)
+    inputs = _given(p=input_products(a).transpose(0, 1)) | flags
+    used = ["w_hh", "b_hh", "noise_hidden", "w_hr", "gain_ih", "gain_hh", "gain_c", "b_c"]
+    fixed = _given(**{k: getattr(a, k) for k in used + ["b_ih"] * (a.gain_ih is not None)})
     if a.skip_connect is None or a.hidden_skip is None:
         fixed |= _given(skipped=a.hidden_skip)
     else:
@@ -32,19 +33,17 @@ def scanned(a: Layer) -> tuple[Tensor, Tensor, Tensor]:
         places = torch.arange(1, T + 1, device=a.h.device)[:, None]
         inputs |= _given(rows=skipped_rows(a.skip_connect), place=places)
 
-    def step(*tensors: Tensor) -> list[Tensor]:
+    def body(*tensors: Tensor) -> list[Tensor]:
         own = dict(zip([*state, *inputs, *fixed], tensors, strict=True))
-        h, c, m, skipped = own["h"], own.get("c", own["h"]), own.get("m"), own.get("skipped")
+        h, skipped = own["h"], own.get("skipped")
         if "table" in own:
             skipped = own["table"].flatten(0, -2).index_select(0, own["rows"]).reshape(h.shape)
-        v = h if skipped is None else torch.cat([h, skipped], -1)
-        q = project(v, own.get("noise"), own["w"], own.get("b"))
-        new_h, new_c, _ = gates(own["p"], q, h, c)
-        new = {"h": choose(m, new_h, h), "c": choose(m, new_c, c)}
+        now = Layer(*(own.get(name) for name in Layer._fields))  # type: ignore[arg-type]
+        new = dict(zip("hc", step(now, own["p"], h, own.get("c", h), skipped), strict=False))
         if "table" in own:
             new["table"] = own["table"].index_put((own["place"],), new["h"][None])
         return [*(new[name] for name in state), new["h"].clone()]
 
-    *last, output = scan(step, state.values(), inputs.values(), fixed.values())
+    *last, output = scan(body, state.values(), inputs.values(), fixed.values())
     c = a.h[..., :0] if a.c is None else last[1]
-    return output, c, output.new_zeros((*output.shape[:-1], G + 1, H))
+    return output, c, output.new_zeros((*output.shape[:-1], kept_rows(G, a), H))

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['has_repeats', 'run_shared']
 
-# %% ../../nbs/recurrent/92_shared.ipynb #d6924bff
+# %% ../../nbs/recurrent/92_shared.ipynb #1580c52e
 import math
 
 import torch
 from torch import Tensor
 
 from .layer import run_layer
-from .through_time import Layer
+from .through_time import PER_STEP, Layer
 from ..runtime.arguments import common_batch
 from ..runtime.internals import in_jit_trace
 from ..runtime.precision import widened
 
 # The dimension at which each tensor's batch starts.
-_STARTS = {"input": 1, "noise_in": 1, "noise_hidden": 1, "mask": 1, "skip_connect": 1}
+_STARTS = dict.fromkeys(["input", "noise_in", "noise_hidden", *PER_STEP], 1)
 _STARTS |= {"h": 0, "c": 0, "hidden_skip": 0}
 
 
@@ -43,14 +43,13 @@ def _whole(a: Layer) -> Layer:
         }
     )
 
-# %% ../../nbs/recurrent/92_shared.ipynb #9222b1c4
+# %% ../../nbs/recurrent/92_shared.ipynb #d3a63fef
 def _in_spans(a: Layer, reverse: bool, room: int, count: int) -> tuple[Tensor, Tensor]:
     """A layer without skips, as `count` spans of time that hand on their state."""
-    inputs, outputs = a.input.chunk(count), []
-    masks = [None] * len(inputs) if a.mask is None else a.mask.chunk(count)
-    order = -1 if reverse else 1
-    for x, mask in list(zip(inputs, masks, strict=True))[::order]:
-        output, c = _in_pieces(a._replace(input=x, mask=mask), reverse, room)
+    cut = {k: x.chunk(count) for k in ("input", *PER_STEP) if (x := getattr(a, k)) is not None}
+    order, outputs = -1 if reverse else 1, []
+    for each in list(zip(*cut.values(), strict=True))[::order]:
+        output, c = _in_pieces(a._replace(**dict(zip(cut, each, strict=True))), reverse, room)
         a = a._replace(h=output[0 if reverse else -1], c=None if a.c is None else c)
         outputs.append(output)
     return torch.cat(outputs[::order]), c

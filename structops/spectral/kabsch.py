@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RigidMotion', 'kabsch']
 
-# %% ../../nbs/spectral/19_kabsch.ipynb #3e334d7e
+# %% ../../nbs/spectral/19_kabsch.ipynb #e9e7e7a2
 import math
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from structops.runtime.arguments import (
 )
 from ..runtime.precision import after_autocast, full_matmul, precise, widened
 from ..runtime.traceable import traceable
-from .eigh import rounding_of
 from .polar import orthogonal_factor
 
 # %% ../../nbs/spectral/19_kabsch.ipynb #83cf39e3
@@ -46,7 +45,7 @@ def _checked(source: Any, target: Any, weights: Any) -> torch.dtype:
     common_batch(shapes)
     return dtype
 
-# %% ../../nbs/spectral/19_kabsch.ipynb #3034bce7
+# %% ../../nbs/spectral/19_kabsch.ipynb #d39bbd89
 class RigidMotion(NamedTuple):
     """It takes points x to `x @ rotation.mT + translation[..., None, :]`."""
 
@@ -60,6 +59,10 @@ def _centred(cloud: Tensor, w: Tensor | None) -> tuple[Tensor, Tensor]:
         x = x.where((w != 0) | x.isfinite(), 0)
     centre = x.mean(-2, keepdim=True) if w is None else full_matmul(w.mT, x)
     return x - centre, centre
+
+
+def _in_range(x: Tensor) -> Tensor:
+    return x / x.detach().abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
 
 
 @traceable
@@ -81,7 +84,9 @@ def kabsch(source: Tensor, target: Tensor, weights: Tensor | None = None) -> Rig
         w = precise(weights.to(widened(source).dtype))[..., None]
         w = w.masked_fill(w < 0, math.nan) / w.sum(-2, keepdim=True)
     (x, from_centre), (y, to_centre) = _centred(source, w), _centred(target, w)
-    H = full_matmul(y.mT, x if w is None else w * x)
-    R = orthogonal_factor(H, True, min(8 * rounding_of(source), 2**-7))
+    if x.dtype == widened(source).dtype:  # which has no range to spare for a product
+        x, y = _in_range(x), _in_range(y)
+    H, eps = full_matmul(y.mT, x if w is None else w * x), torch.finfo(source.dtype).eps
+    R = orthogonal_factor(H, True, eps if eps > 1e-4 else 8 * eps)[0]
     t = (to_centre - full_matmul(from_centre, R.mT))[..., 0, :]
     return RigidMotion(R.to(dtype), t.to(dtype))

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['lyapunov', 'polar_derivative', 'orthogonal_factor', 'Polar', 'polar', 'nearest_rotation']
 
-# %% ../../nbs/spectral/18_polar.ipynb #62cf7140
+# %% ../../nbs/spectral/18_polar.ipynb #231aaccb
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime.arguments import check_shape, shape_error
+from ..runtime.arguments import check_alike, check_shape, is_readable, shape_error
 from ..runtime.precision import full_matmul, rounded, widened
 from ..runtime.register import register
-from ..runtime.rules import Gradients, Rules, Spec
+from ..runtime.rules import Gradients, Rules, Spec, without_autocast
 from ..runtime.traceable import traceable
-from .arguments import symmetric
-from .eigh import rounding_of
+from .arguments import check_square, symmetric
+from .eigh import nan_where, rounding_of
 from .second_order import may_be_differentiated, singular_zero
 from structops.spectral.svd import (
     Rule,
@@ -105,7 +105,7 @@ def _shape(
     check_shape("right", right, (*batch, n, n))
     return [(matrix.shape, dtype)]
 
-# %% ../../nbs/spectral/18_polar.ipynb #659587bb
+# %% ../../nbs/spectral/18_polar.ipynb #51afe785
 _factor = register(
     "spectral::polar_factor(Tensor matrix, non_differentiable Tensor left, "
     "non_differentiable Tensor values, non_differentiable Tensor right, float rounding) "
@@ -119,33 +119,71 @@ _factor = register(
 )
 
 
-def orthogonal_factor(A: Tensor, proper: bool, rounding: float) -> Tensor:
-    """Q of a tall matrix in full precision, or if `proper` the nearest rotation."""
-    return _factor(A, *tall_svd(A.detach(), proper, rounding), rounding)  # type: ignore[no-any-return]
+def orthogonal_factor(A: Tensor, proper: bool, rounding: float) -> tuple[Tensor, ...]:
+    """Q of a tall matrix in full precision, or if `proper` the nearest rotation; and U, S and V."""
+    factors = tall_svd(A.detach(), proper, rounding)
+    return _factor(A, *factors, rounding), *factors
+
+# %% ../../nbs/spectral/18_polar.ipynb #2f5415a9
+def _nan_if_reaches(part: Tensor, whole: Tensor, like: Tensor) -> Tensor:
+    sizes = [x.detach().abs().amax((-2, -1), keepdim=True) for x in (part, whole)]
+    reaches = sizes[0] > math.sqrt(torch.finfo(like.dtype).eps) * sizes[1]
+    return nan_where(reaches, like).expand_as(like).clone()
 
 
+def _kink_shape(matrix: Tensor, null: Tensor) -> list[Spec]:
+    dtype = check_square(matrix=null)
+    check_alike(null=null, matrix=matrix)
+    check_shape("matrix", matrix, (*null.shape[:-2], *matrix.shape[-2:-1], null.shape[-1]))
+    return [(null.shape, dtype)]
+
+
+_kink = register(
+    "polar_kink(Tensor matrix, non_differentiable Tensor null) -> Tensor",
+    shape=_kink_shape,
+    derivation=lambda A, N: torch.zeros_like(N),
+    backward=lambda G, A, N, needs: (_nan_if_reaches(N @ G @ N, G, A), None),
+    jvp=lambda d_A, _, A, N: _nan_if_reaches(d_A @ N, d_A, N),
+    autocast="float32",
+)
+
+
+def _with_kink(P: Tensor, A: Tensor, U: Tensor, S: Tensor, V: Tensor) -> Tensor:
+    if S.shape[-1] <= (square := U.shape == V.shape):
+        return P
+    tolerance = Rule.of(U, 0).tolerance
+    if is_readable(S) and (S[..., -1 - square] > tolerance * S[..., 0] * U.shape[-2]).all():
+        return P
+    with without_autocast([A]):
+        lost = S <= tolerance * singular_scales(U, S, V)
+        kept = (U if A.shape[-2] < A.shape[-1] else V) * ~lost[..., None, :]
+        null = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device) - kept @ kept.mT
+    return P + _kink(A, null * (lost.sum(-1) > int(square))[..., None, None])  # type: ignore[no-any-return]
+
+# %% ../../nbs/spectral/18_polar.ipynb #f7be01b4
 class Polar(NamedTuple):
     """The factors of `Q @ P`."""
 
     Q: Tensor
     P: Tensor
 
-# %% ../../nbs/spectral/18_polar.ipynb #606207dd
+
 @traceable
 def polar(matrix: Tensor) -> Polar:
     """The orthogonal `Q` (..., m, n) and the semidefinite `P` (..., n, n), with matrix = Q @ P.
 
     Q has orthonormal columns, or rows if the matrix is wide, at any rank, and no such matrix is
     closer to `matrix`. Derivatives of every order are exact at full rank, also where singular
-    values repeat. Below it, Q is one of many, and a loss that cares which has a NaN gradient; but
-    a square matrix that lacks one rank has only two, and gets the gradient of the one returned.
+    values repeat. Below it Q is one of many, and a loss that cares which, or depends on P within
+    its null space, has a NaN gradient. But a square matrix that lacks one rank has only two, and
+    gets the gradient of the one returned.
     """
     dtype, A, rounding = matrix_dtype(matrix), widened(matrix), rounding_of(matrix)
-    if A.shape[-2] < A.shape[-1]:
-        Q = orthogonal_factor(A.mT, False, rounding).mT.contiguous()
-    else:
-        Q = orthogonal_factor(A, False, rounding)
-    return Polar(rounded(Q, dtype), rounded(symmetric(full_matmul(Q.mT, A)), dtype))
+    wide = A.shape[-2] < A.shape[-1]
+    Q, *factors = orthogonal_factor(A.mT if wide else A, False, rounding)
+    Q = Q.mT.contiguous() if wide else Q
+    P = _with_kink(symmetric(full_matmul(Q.mT, A)), A, *factors)
+    return Polar(rounded(Q, dtype), rounded(P, dtype))
 
 
 @traceable
@@ -160,4 +198,4 @@ def nearest_rotation(matrix: Tensor) -> Tensor:
     dtype = matrix_dtype(matrix)
     if matrix.shape[-2] != matrix.shape[-1]:
         raise shape_error("matrix", "(..., n, n)", matrix)
-    return rounded(orthogonal_factor(widened(matrix), True, rounding_of(matrix)), dtype)
+    return rounded(orthogonal_factor(widened(matrix), True, rounding_of(matrix))[0], dtype)

@@ -31,7 +31,7 @@ def singular_scales(U: Tensor, S: Tensor, V: Tensor) -> Tensor:
     of_rows = own_scales(squares, U) * (U.shape[-2] / U.shape[-1])  # as there are more of them
     return torch.minimum(of_rows, own_scales(squares, V)).sqrt() * unit
 
-# %% ../../nbs/spectral/17_svd.ipynb #ed1ec232
+# %% ../../nbs/spectral/17_svd.ipynb #985e48e2
 class Rule(NamedTuple):
     """That table, for matrices with this `tolerance` and callers with this `rounding`."""
 
@@ -48,13 +48,15 @@ class Rule(NamedTuple):
         return (a - b).abs() <= share * torch.maximum(a.abs(), b.abs()) + self.tolerance * largest
 
     def judge(
-        self, top: Tensor, gaps: Tensor, scales: Tensor, sizes: Tensor, even: Tensor | bool
+        self, top: Tensor, gaps: Tensor, scales: Tensor, sizes: Tensor, even: Any, sums: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Which terms are dropped, and which gaps are tied."""
-        eps, level = torch.finfo(gaps.dtype).eps, self.tolerance + 2 * self.rounding
-        tied = gaps.abs() <= self.tolerance * scales
-        noise = top.abs() <= torch.where(tied, level.clamp(min=math.sqrt(eps)), level) * sizes
-        return (gaps.abs() <= max(eps ** (1 / 3), self.rounding) * scales) & noise & even, tied
+        eps, r, gaps = torch.finfo(gaps.dtype).eps, self.rounding, gaps.abs()
+        blur = max(r * r, min(r, 2**-20)) if sums else r
+        tied, blurred = gaps <= self.tolerance * scales, gaps <= blur * scales
+        level = torch.where(tied, max(math.sqrt(eps), 2 * r), self.tolerance + blurred * (r / 2))
+        near = blurred | (gaps <= eps ** (1 / 3) * scales)
+        return near & (top.abs() <= level * sizes) & even, tied
 
     def quotients(self, top: Tensor, gaps: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         """`top / gaps` by the table, and the ties. A dropped term keeps its derivative."""
@@ -67,7 +69,7 @@ def column_peaks(x: Tensor) -> Tensor:
     """Each column's largest magnitude, (..., 1, n)."""
     return x.detach().abs().amax(-2, keepdim=True)
 
-# %% ../../nbs/spectral/17_svd.ipynb #11d1648e
+# %% ../../nbs/spectral/17_svd.ipynb #592b2a4e
 def _terms(
     tops: tuple[Tensor, Tensor, Tensor | None], sizes: Tensor, g: Tensor, A: Tensor, *factors: Any
 ) -> tuple[Tensor, Tensor, Tensor | float, Tensor | float]:
@@ -78,7 +80,7 @@ def _terms(
     pair = torch.maximum(scales, scales.mT), sizes + sizes.mT
     own = torch.eye(S.shape[-1], dtype=torch.bool, device=S.device)
     same, tied = rule.quotients(
-        tops[0].masked_fill(own, 0), gaps_of(S), *pair, rule.even(g_j, g_j.mT, g)
+        tops[0].masked_fill(own, 0), gaps_of(S), *pair, rule.even(g_j, g_j.mT, g), False
     )
     skew, zeros = rule.quotients(tops[1], s + s.mT, *pair, rule.even(g_j, -g_j.mT, g) | own)
     outside, zero = 0.0, singular_zero(tied | zeros, A) if may_be_differentiated(A) else 0.0

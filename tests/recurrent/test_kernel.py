@@ -9,7 +9,7 @@ from support import ROWS, PrivateCalls, assert_agree, threads
 
 import structops
 from structops._testing.check import compare, differentiate
-from structops._testing.recurrent import draw
+from structops._testing.recurrent import as_in_torch, draw
 from structops._testing.rows import Source
 from structops.recurrent.layer import run_layer
 from structops.recurrent.through_time import Layer
@@ -58,12 +58,25 @@ def products_by_torch(a):
 
 
 @each_kind
-def test_only_a_large_step_of_few_samples_goes_to_torch(kind):
+def test_a_large_step_of_few_samples_is_shared_out_by_columns(kind):
     row, a = layer(kind, 6, 3, 3, 300)
-    for count, products in [(1, 0), (4, 6)]:
+    for count in (1, 3, 4):
         with threads(count):
-            assert products_by_torch(a) == products
+            assert products_by_torch(a) == 0
             assert compare(row, (*a, True)).share <= 1
+
+
+@pytest.mark.fuzz
+@pytest.mark.parametrize(("lstm", "P"), [(False, 0), (True, 0), (True, 19)])
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize(
+    ("T", "B", "inputs", "H"),
+    [(23, 61, 130, 21), (1, 2, 330, 70), (1, 9, 330, 70), (3, 3, 17, 300), (3, 700, 300, 20)],
+)
+def test_torchs_layout_with_norms_and_projections(lstm, P, norm, T, B, inputs, H):
+    source = Source(torch.float64, (B,), choose=lambda options: options[-1])
+    a = as_in_torch(draw(source, lstm, False, T, inputs, H, norm, P))
+    assert compare(ROWS["nn.LSTM" if lstm else "nn.VarGRU"], (*a, B % 2 == 1)).share <= 1
 
 
 def test_a_step_is_one_kernel_of_ours_on_a_gpu():
@@ -90,7 +103,7 @@ def test_the_activations_to_a_few_units_of_rounding(dtype):
     sizes = torch.cat([torch.logspace(-30, 38, 999), torch.linspace(0, 800, 40_001)]).to(dtype)
     x = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan])])[:, None]
     a = Layer(x[None], 0 * x.nan_to_num(), torch.ones(4, 1, 1), torch.zeros(4, 1, 1))
-    a = [tensor.to(dtype) for tensor in a[:4]] + [a.h] + [None] * 7
+    a = Layer(*(tensor.to(dtype) for tensor in a[:4]), c=a.h)
     kept = torch.ops.structops.recurrent_layer(*a, False, True)[2][0]
     info = torch.finfo(dtype)
     for found, exact in (kept[:, 0], x.double().sigmoid()), (kept[:, 2], x.double().tanh()):

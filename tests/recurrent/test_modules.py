@@ -57,7 +57,7 @@ def test_conversion_keeps_outputs_and_gradients(kind, twin, bias, options, devic
     theirs.weight_hh_l0.requires_grad_(False)
     seed = torch.get_rng_state()
     ours = kind.from_torch(theirs, dropout=0.5)
-    back = ours.to_torch()
+    back = ours.to_torch(dropout=0)
     assert torch.get_rng_state().equal(seed) and ours.dropout == (0.5, 0.5)
     assert type(back) is twin and repr(back) == repr(theirs) and not back.training
     for mine, other in zip(back.parameters(), theirs.parameters(), strict=True):
@@ -69,6 +69,45 @@ def test_conversion_keeps_outputs_and_gradients(kind, twin, bias, options, devic
         assert_agree(tree_leaves(found[0]), tree_leaves(found[1]))
         assert_agree(tree_leaves(found[2]), tree_leaves(found[1]))
         assert_agree(*(torch.autograd.grad(y.square().sum(), x) for y, _ in found[:2]))
+
+
+@each_twin
+def test_conversion_tells_of_a_dropout_that_it_cannot_keep(kind, twin):
+    with pytest.warns(UserWarning, match="lacks this module's dropout=0.3") as caught:
+        assert kind.from_torch(twin(2, 3, 2, dropout=0.3)).dropout == (0, 0)
+    assert caught[0].filename == __file__
+    ours = kind.from_torch(twin(2, 3, 2, dropout=0.3), dropout=0.2)
+    with pytest.warns(UserWarning, match="lacks this module's variational dropout"):
+        ours.to_torch()
+    assert ours.to_torch(dropout=0.3).dropout == 0.3
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_an_episode_gets_what_it_would_alone(kind, dtype, device):
+    module = build(kind, device, **DEEP)
+    (x, *skips), hx = inputs(module)
+    reset = torch.zeros(T, B, device=device)
+    reset[[2, 5]] = 1
+    spoiled = x.detach().index_fill(0, torch.tensor([0, 1, 5], device=device), math.nan)
+    hx = tree_map(lambda h: h.detach() * math.nan, hx)
+    y = module(spoiled.requires_grad_(), *skips, hx, reset=reset.to(dtype))[0][2:5]
+    alone = module(x[2:5], *((k[2:5] - 2).clamp(0, 3) for k in skips))[0]
+    assert_agree(y, alone)
+    found, expected = (
+        torch.autograd.grad(z.sin().sum(), v)[0] for z, v in [(y, spoiled), (alone, x)]
+    )
+    assert_agree(found[2:5], expected[2:5])
+
+
+@each_kind
+def test_a_step_takes_a_reset(kind):
+    module = build(kind, num_layers=2)
+    (x, *skips), hx = inputs(module)
+    far, reset = [tree_leaves(hx)[0]] * len(skips), torch.tensor([1, 0, 0])
+    found = module.step(x[0], hx, *far, reset=reset)[0]
+    assert_agree(found[0], module.step(x[0])[0][0])
+    assert_agree(found[1:], module.step(x[0], hx, *far)[0][1:])
 
 
 def test_conversion_refuses_other_modules():
@@ -261,7 +300,7 @@ def test_pruning_a_cell():
         module.to(dtype)(x.to(dtype))[0].sum().backward()
     assert (module.cell0.weight_hh_orig.grad != 0).equal(module.cell0.weight_hh_mask.bool())
     torch.optim.SGD(module.parameters(), 0.1).step()
-    assert_agree(module.to_torch()(x), module.eval()(x))
+    assert_agree(module.to_torch(0)(x), module.eval()(x))
 
 
 @each_twin
@@ -399,6 +438,9 @@ def test_an_empty_batch(each_backend):
         ("mask", torch.full((T, B), -math.inf), ValueError),
         ("mask", torch.ones(T, B, device="meta"), ValueError),
         ("mask", [1] * T, TypeError),
+        ("reset", torch.ones(B, T), ValueError),
+        ("reset", torch.full((T, B), 0.5), ValueError),
+        ("reset", True, TypeError),
         ("skip_connect", torch.ones(T, B), TypeError),
         ("skip_connect", torch.ones(B, T).long(), ValueError),
         ("skip_connect", None, TypeError),

@@ -93,6 +93,43 @@ def test_where_it_is_not_unique_only_a_loss_that_cares_gets_nan(values, dtype, d
     assert_agree(distance, nearest_rotation(A), 100 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("m", "n"), [(3, 3), (4, 3), (3, 4)])
+def test_a_loss_that_needs_the_limit_at_a_lost_rank_gets_nan(m, n, each_backend):
+    A = torch.stack([with_singular_values(s, m, n) for s in ([2, 1, 1], [1, 0, 0], [0, 0, 0])])
+    G = randn(3, m, n, seed=2)
+
+    def product(A):
+        return torch.matmul(*polar(A))
+
+    for found in (gradient(product, A, G), torch.func.jvp(product, (A,), (G,))[1]):
+        assert_agree(found[0], G[0])
+        assert found[1:].isnan().all()
+    assert_agree(gradient(lambda A: polar(A).P.square().sum(), A, None), 2 * A)
+
+
+def test_half_precision_drops_no_term_of_a_thin_matrix(each_backend):
+    R = rotations(1)[0].float()
+    A = R * torch.tensor([1, 1e-3, 1e-3]) @ R.T
+    G = R @ torch.tensor([[0, 1, 0], [0, 0, 0.01], [0, 0, 0]]) @ R.T
+    under_autocast = gradient(torch.autocast("cpu")(nearest_rotation), A, G)
+    assert_agree(under_autocast, gradient(nearest_rotation, A, G), 1e-6)
+    x = (randn(200, 20, 3) * torch.tensor([1, 0.03, 0.03]) @ rotations(200)).half()
+    y, G = x.flip(-1) * torch.tensor([-1, 1, 1]).half(), randn(200, 3, 3).half()
+    found, exact = (
+        gradient(lambda x, t=t: kabsch(x, y.to(t)).rotation, x.to(t), G.to(t)).double()
+        for t in (torch.float16, torch.float64)
+    )
+    assert ((found - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))).max() < 0.01
+
+
+def test_the_ends_of_the_range(each_backend):
+    x, R = randn(9, 3), rotations(1)[0]
+    for unit in (1e-200, 1e200):
+        assert_agree(kabsch(unit * x, unit * x @ R.T).rotation, R)
+    A = torch.tensor([1, -1e-17, -1e-17]).diag()
+    assert nearest_rotation(A).equal(A.sign()) and polar(A).Q.equal(A.sign())
+
+
 def test_a_tall_matrix_in_mixed_units_has_full_rank(device):
     A, G = (
         randn(4, 9, 4) * torch.tensor([1e-5, 1e-13, 1e-5, 1e-13]).double(),

@@ -69,7 +69,7 @@ struct Reduce {
 #pragma unroll
     for (int e = 0; e < kEntries; ++e) {
 #pragma unroll
-      for (int bit = 0; bit < kLaneBits; ++bit) sums[e] += from_lane(sums[e], bit);
+      sums[e] = warp_sum(sums[e]);
       if (lane == 0) totals.add(warp.remainder, warp.quotient, e, scale * sums[e]);
     }
   }

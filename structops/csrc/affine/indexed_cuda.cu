@@ -35,7 +35,7 @@ struct Score {
       for (int64_t e = lane; e < job.width; e += kWarp) sum += x[e] * T(row[e]);
     });
 #pragma unroll
-    for (int bit = 0; bit < kLaneBits; ++bit) sum += from_lane(sum, bit);
+    sum = warp_sum(sum);
     if (lane == 0) scores[pick] = sum;
   }
 };

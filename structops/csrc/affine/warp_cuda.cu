@@ -202,7 +202,7 @@ struct Move {
       const int a = e / 4, b = e % 4;
       T sum = sums[a][b];
 #pragma unroll
-      for (int bit = 0; bit < kLaneBits; ++bit) sum += from_lane(sum, bit);
+      sum = warp_sum(sum);
       if (thread % kWarp || a >= warp.axes || (b == 2 && warp.axes == 2)) continue;
       const T entry = b < 3 ? warp.in_pixels(sum, a, b % 3) : sum * warp.unit(a);
       totals.add(share.remainder, share.quotient, a * (warp.axes + 1) + (b < 3 ? b : warp.axes),

@@ -116,7 +116,7 @@ class ThreadGroupTeam {
       T total = 0;
 #pragma unroll 4
       for (int k = member_ % kWarp; k < depth; k += kWarp) total += term(i, k);
-      for (int bit = 0; bit < kLaneBits; ++bit) total += from_lane(total, bit);
+      total = warp_sum(total);
       if (member_ % kWarp == 0) f(i, total);
     }
     meet();

@@ -8,13 +8,16 @@
 
 namespace structops::spectral {
 
-// `divisors` in structops.spectral.svd, for one term.
+// `Rule` in structops.spectral.svd, for one term. `blur` is as it is there.
 template <class T, class N, class Mask>
-STRUCTOPS_DEVICE N divisor(N top, N gap, N scale, N size, Mask even, const Singular<T>& job) {
+STRUCTOPS_DEVICE N divisor(N top, N gap, N scale, N size, Mask even, T blur,
+                           const Singular<T>& job) {
   const auto tied = magnitude(gap) <= job.tolerance * scale;
-  const T level = job.tolerance + 2 * job.rounding;
-  const N noise = (tied ? N{} + larger(level, root(kEpsilon<T>)) : N{} + level) * size;
-  const auto dropped = (magnitude(gap) <= job.near * scale) & (magnitude(top) <= noise) & even;
+  const N resolved =
+      job.tolerance + (magnitude(gap) <= blur * scale ? N{} + job.rounding / 2 : N{});
+  const N noise = (tied ? N{} + larger(root(kEpsilon<T>), 2 * job.rounding) : resolved) * size;
+  const auto dropped =
+      (magnitude(gap) <= larger(job.near, blur) * scale) & (magnitude(top) <= noise) & even;
   return dropped ? N{} + kInfinity<T> : tied ? N{} + kNaN<T> : gap;
 }
 
@@ -125,6 +128,9 @@ struct InSingularBasis {
       return magnitude(a - b) <= own + job.tolerance * largest_g;
     };
 
+    const T fine =
+        larger(job.rounding * job.rounding, job.rounding < T(0x1p-20) ? job.rounding : T(0x1p-20));
+
     // What lies outside the span of U.
     if (m > n) {
       team.template product<2, 4>(m, n, n, basis.u, x,
@@ -133,7 +139,7 @@ struct InSingularBasis {
         N top{};
         for (int i = 0; i < m; ++i) top = larger(top, magnitude(tall(i, j)));
         const N by =
-            divisor(top, values[j], scales[j], larger(least, sizes[j]), even(g[j], N{}), job);
+            divisor(top, values[j], scales[j], larger(least, sizes[j]), even(g[j], N{}), fine, job);
         for (int i = 0; i < m; ++i) tall(i, j) /= by;
       });
     }
@@ -143,11 +149,12 @@ struct InSingularBasis {
         const N scale = larger(scales[i], scales[j]), a = x(i, j) - x(j, i);
         const N size = larger(least, sizes[i]) + larger(least, sizes[j]);
         const N b = job.polar ? -a : y(i, j) - y(j, i);
-        const auto term = [&](N top, N gap, N other) {
-          return top / divisor(top, gap, scale, size, even(g[j], other), job);
+        const auto term = [&](N top, N gap, N other, T blur) {
+          return top / divisor(top, gap, scale, size, even(g[j], other), blur, job);
         };
-        const N skew = term((a - b) / 2, values[j] + values[i], -g[i]);
-        const N same = job.polar ? N{} : term((a + b) / 2, values[j] - values[i], g[i]);
+        const N skew = term((a - b) / 2, values[j] + values[i], -g[i], fine);
+        const N same =
+            job.polar ? N{} : term((a + b) / 2, values[j] - values[i], g[i], job.rounding);
         x(i, j) = same + skew, x(j, i) = same - skew;
       };
     });

@@ -74,8 +74,7 @@ struct PivotedQr {
     const N one = N{} + 1;
     const Pivot<T, N> column(team, n, [&](auto j) { return squares()[j]; });
     const auto is_real = column.score >= kFloor<T>;
-    team.each(
-        m, [&](int i) { h[i] = is_real ? column.pick(n, [&](int j) { return a(i, j); }) : N{}; });
+    team.each(m, [&](int i) { h[i] = column.pick(n, [&](int j) { return a(i, j); }); });
     const Pivot<T, N> row(team, m, [=](auto i) { return magnitude(h[i]) + (rows_left[i] - 1); });
     const N length = root(larger(column.score, N{} + kFloor<T>));
     const N lead = is_real ? row.score : length;
@@ -89,7 +88,7 @@ struct PivotedQr {
       constexpr T kRounder = 1 / kEpsilon<T>;
       sign = (passed / 2 + kRounder - kRounder) * 2 == passed ? side : -side;
     }
-    const N inverse = side / (lead + length);
+    const N inverse = is_real ? side / (lead + length) : N{};
     team.each(1, [&](int) {
       strengths()[k] = 1 + lead / length, rows()[k] = row.index, real()[k] = is_real ? one : N{};
     });

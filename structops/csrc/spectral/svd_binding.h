@@ -44,11 +44,11 @@ class TallCall {
       using T = decltype(zero);
       constexpr double kEps = std::numeric_limits<T>::epsilon();
       const auto at = [](const Optional& tensor) { return tensor ? read<T>(*tensor) : nullptr; };
-      decompose(Singular<T>{sizes, polar, T(8 * std::log2(2.0 * sizes.m) * kEps),
-                            T(std::max(std::cbrt(kEps), rounding_)), T(rounding_), at(factors.left),
-                            at(factors.values), at(factors.right), at(grads.left), at(grads.values),
-                            at(grads.right), written<T>(found)},
-                on);
+      decompose(
+          Singular<T>{sizes, polar, T(8 * std::log2(2.0 * sizes.m) * kEps), T(std::cbrt(kEps)),
+                      T(rounding_), at(factors.left), at(factors.values), at(factors.right),
+                      at(grads.left), at(grads.values), at(grads.right), written<T>(found)},
+          on);
     });
     return found;
   }

@@ -7,12 +7,6 @@
 namespace structops::vecchia {
 namespace {
 
-STRUCTOPS_DEVICE double warp_sum(double value) {
-#pragma unroll
-  for (int bit = 0; bit < kLaneBits; ++bit) value += from_lane(value, bit);
-  return value;
-}
-
 // One point with its m neighbours. Row m of the factor is the point's own.
 struct Neighborhood {
   const Conditionals& job;

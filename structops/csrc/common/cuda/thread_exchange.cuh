@@ -19,6 +19,13 @@ STRUCTOPS_DEVICE Complex<R> from_lane(Complex<R> value, int bit) {
   return {from_lane(value.re, bit), from_lane(value.im, bit)};
 }
 
+// Every lane gets the sum over its warp.
+template <class R>
+STRUCTOPS_DEVICE R warp_sum(R value) {
+  for (int bit = 0; bit < kLaneBits; ++bit) value += from_lane(value, bit);
+  return value;
+}
+
 constexpr int kPacketBytes = 16;
 extern __shared__ __align__(kPacketBytes) unsigned char shared_memory[];
 
