@@ -33,6 +33,7 @@ from .models.adapters import add_butterfly_adapters as add_butterfly_adapters
 from .models.adapters import merge_adapters as merge_adapters
 from .models.linear import replace_linear as replace_linear
 from .models.pretrained import from_pretrained as from_pretrained
+from .models.rotations import add_hadamard_rotations as add_hadamard_rotations
 from .models.saving import adapter_state_dict as adapter_state_dict
 from .models.saving import load_adapter_state_dict as load_adapter_state_dict
 from .models.saving import load_adapters as load_adapters

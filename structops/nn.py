@@ -8,6 +8,7 @@ from .butterfly.layer import Butterfly as Butterfly
 from .butterfly.monarch import Monarch as Monarch
 from .butterfly.orthogonal import OrthogonalButterfly as OrthogonalButterfly
 from .butterfly.permutation import Permutation as Permutation
+from .butterfly.rotation import HadamardRotation as HadamardRotation
 from .piecewise.layer import LearnedNonlin as LearnedNonlin
 from .recurrent.drop_in import GRU as GRU
 from .recurrent.drop_in import LSTM as LSTM

@@ -1,7 +1,18 @@
 """Trainable modules that start as exact fast transforms."""
 
 from .butterfly.permutation import bit_reversal
-from .butterfly.transforms import Transform, circulant, dct, dst, fft, hadamard, ifft, toeplitz
+from .butterfly.transforms import (
+    Transform,
+    circulant,
+    dct,
+    dst,
+    fft,
+    hadamard,
+    idct,
+    idst,
+    ifft,
+    toeplitz,
+)
 
 __all__ = [
     "Transform",
@@ -11,6 +22,8 @@ __all__ = [
     "dst",
     "fft",
     "hadamard",
+    "idct",
+    "idst",
     "ifft",
     "toeplitz",
 ]

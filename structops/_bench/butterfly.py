@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.utils.benchmark import Timer
 
 import structops
 from structops._bench.case import FORWARD, TRAINING, Case, Contenders, work
-from structops._testing.butterfly import two_products
+from structops._testing.butterfly import rotation_by_products, two_products
 from structops._testing.rows import Source
 from structops.butterfly.factor import factor
 from structops.butterfly.hadamard import walsh_hadamard
@@ -210,6 +211,38 @@ def _hadamard_cases(device: str, rows: int) -> list[Case]:
     ]
 
 
+def _rotation(device: str, batch: int, n: int, dtype: torch.dtype) -> Contenders:
+    """The peer has the fastest of the shapes that a row can be viewed in."""
+    x = Source(dtype, device=device).randn(batch, n)
+    ours = structops.nn.HadamardRotation(n, device=device, dtype=dtype)
+    widths = [2**k for k in range(4, 10) if n % 2**k == 0 and n // 2**k <= 512]
+    forms = [partial(rotation_by_products, x, ours.signs, columns) for columns in widths]
+    best = min(
+        forms,
+        key=lambda form: (
+            Timer("form()", globals={"form": form}, num_threads=torch.get_num_threads())
+            .timeit(3)
+            .mean
+        ),
+    )
+    return {"structops": partial(ours, x), "two products": best, "clone": x.clone}
+
+
+def _rotation_cases(device: str, rows: int) -> list[Case]:
+    return [
+        Case(
+            f"HadamardRotation, {FORWARD}",
+            f"({rows}, {n})" + ", bfloat16" * (dtype == torch.bfloat16),
+            partial(_rotation, device, rows, n, dtype),
+            ("two products",) if dtype == torch.float32 else (),
+            headline=(n, dtype) == (11008, torch.float32),
+            device=device,
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+        for n in (1536, 11008, 14336)
+    ]
+
+
 def _by_bmm(blocks: Tensor, x: Tensor, d: int) -> Tensor:
     """Sorts the input into its blocks, multiplies, and sorts it back. The weights come sorted."""
     count, c, b = blocks.shape
@@ -337,6 +370,7 @@ def cases(device: str) -> list[Case]:
         *_multiply_cases(device),
         *_growth_cases(device),
         *_hadamard_cases(device, hadamard_rows),
+        *_rotation_cases(device, rows // 2),
         *_kronecker_sparse_cases(device, rows),
         *_layer_cases(device, rows),
     ]

@@ -4,6 +4,7 @@ The oracles share no code with the derivations. They write each factor out as a 
 the definition of a pair's positions.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -16,6 +17,7 @@ import structops
 from structops import transforms
 from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 from structops.butterfly.hadamard import walsh_hadamard
+from structops.butterfly.rotation import hartley_matrix, odd_part, rotate
 from structops.runtime.rules import as_tuple, from_tuple
 
 
@@ -201,6 +203,57 @@ def two_products(x: Tensor, scale: float = 1.0) -> Tensor:
     return y.flatten(-2)
 
 
+def _rotation(input: Tensor, negated: Tensor | None, block: int, inverse: bool) -> Tensor:
+    """The suite would differentiate signs, so they come as booleans."""
+    return rotate(input, None if negated is None else 1.0 - 2 * negated, block, inverse)
+
+
+def _rotation_oracle(x: Tensor, negated: Tensor | None, block: int, inverse: bool) -> Tensor:
+    K = odd_part(block)
+    j, lines = torch.arange(K, device=x.device).double(), torch.eye(block // K).to(x)
+    hartley = (2 * math.pi * (j[:, None] * j % K) / K - math.pi / 4).cos().to(x) * (
+        2 / block
+    ) ** 0.5
+    R = torch.block_diag(
+        *[torch.kron(hartley, _hadamard_oracle(lines, 1.0))] * (x.shape[-1] // block)
+    )
+    R = R if negated is None else R.where(~negated, -R)
+    result: Tensor = x @ (R if inverse else R.T)
+    return result
+
+
+def _rotation_sample(source: Source) -> Arguments:
+    block = source.fitting(1, 1536, 576, 344, 7, 96, 64, 6)
+    n = block * min(source.pick([1, 3]), source.largest // block)
+    negated = source.pick([None, source.randn(n) < 0, source.randn(n) < 0])
+    return source.data(*source.batch, n), negated, block, source.pick([False, True])
+
+
+def _rotation_bad(source: Source) -> list[BadCall]:
+    x = source.randn(5, 12)
+    calls = [BadCall((bad, None, 6, False), ValueError, "input") for bad in (x[:, 1:], x[0, 0])]
+    return [*calls, BadCall((x, None, 0, False), ValueError, "block")]
+
+
+@cache
+def _kronecker_factors(
+    n: int, columns: int, dtype: torch.dtype, device: Any
+) -> tuple[Tensor, Tensor]:
+    K, right = odd_part(n), _signs(columns, dtype, device)
+    left = torch.kron(
+        hartley_matrix(K, right.float()), _signs(n // columns // K, torch.float32, device)
+    )
+    return (left * n**-0.5).to(dtype), right
+
+
+def rotation_by_products(x: Tensor, signs: Tensor | None, columns: int) -> Tensor:
+    """A Hadamard rotation as in `two_products`, of a row that is viewed with so many `columns`."""
+    left, right = _kronecker_factors(x.shape[-1], columns, x.dtype, x.device)
+    return (
+        left @ ((x if signs is None else x * signs).unflatten(-1, (-1, columns)) @ right)
+    ).flatten(-2)
+
+
 def _ks_oracle(W: Tensor, x: Tensor) -> Tensor:
     outer, inner = (torch.eye(n, dtype=W.dtype, device=W.device) for n in W.shape[::3])
     return x @ torch.einsum("ijkl,ip,lq->pkqijl", W, outer, inner).flatten(3).flatten(0, 2)
@@ -357,6 +410,23 @@ OPERATORS = [
             )
         },
         peer=two_products,
+    ),
+    Row(
+        "nn.HadamardRotation",
+        "butterfly",
+        _rotation,
+        _rotation_sample,
+        _rotation_oracle,
+        _rotation_bad,
+        batch_dims=lambda *_: (0, None, None, None),
+        dtypes=REAL,
+        huge=lambda s: (s.randn(*s.batch, 1536), s.randn(1536) < 0, 1536, False),
+        kernels=("hadamard_rotation", "hadamard_rotation_vjp"),
+        multiply_adds={
+            "hadamard_rotation": lambda input, block: with_backward(
+                input.numel() * ((block // odd_part(block)).bit_length() + odd_part(block) / 2), 1
+            )
+        },
     ),
     _row(
         structops.ks_multiply,

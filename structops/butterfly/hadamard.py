@@ -32,13 +32,14 @@ def walsh_hadamard_backward(
     """The gradient of `walsh_hadamard`."""
     return (walsh_hadamard(g, scale) if needs[0] else None,)
 
-# %% ../../nbs/butterfly/14_hadamard.ipynb #2e11acb8
+# %% ../../nbs/butterfly/14_hadamard.ipynb #e5e187e0
 def _shape(input: Tensor, _: float) -> list[Spec]:
     dtype, n, power = check_alike(input=input), input.shape[-1] if input.dim() else 0, 1
     while power < n:  # a loop, since n may be symbolic
         power *= 2
     if power != n:
-        raise shape_error("input", "(..., n), with n a power of two", input)
+        expected = "(..., n), with n a power of two (structops.nn.HadamardRotation takes any n)"
+        raise shape_error("input", expected, input)
     return [(input.shape, dtype)]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ADVICE', 'TRIPWIRES', 'tell_parents', 'tell_of_new_layouts']
 
-# %% ../../nbs/models/92_parents.ipynb #338a17e6
+# %% ../../nbs/models/92_parents.ipynb #5ea98ce1
 import copy
 import gc
 import sys
@@ -17,6 +17,7 @@ from torch import nn
 
 from ..butterfly.adapters import Adapted
 from ..butterfly.monarch import Monarch
+from ..butterfly.rotation import HadamardRotation
 from .converted import NEW_LAYOUT
 from .record import describe
 from ..piecewise.layer import LearnedNonlin
@@ -34,7 +35,7 @@ def _relatives(model: nn.Module, kind: type) -> list[Any]:
     alive = {x for x in gc.get_objects() if type(x) in kinds and "training" in vars(x)}
     return [x for x in alive | own if type(x) in kinds and not own.isdisjoint(x.modules())]
 
-# %% ../../nbs/models/92_parents.ipynb #c9433d3d
+# %% ../../nbs/models/92_parents.ipynb #031aecc0
 _HOOK = "_structops_hook"  # where a module keeps the handle of our hook
 
 
@@ -58,7 +59,7 @@ def _tell_torch(model: nn.Module) -> None:
         if hook := vars(encoder).pop(_HOOK, None):
             hook.remove()
             encoder.use_nested_tensor = encoder.enable_nested_tensor
-        if _has(encoder, Monarch, LearnedNonlin):
+        if _has(encoder, Monarch, LearnedNonlin, HadamardRotation):
             encoder.enable_nested_tensor = encoder.use_nested_tensor = False
         if _has(encoder, Adapted) and encoder.use_nested_tensor:
             setattr(encoder, _HOOK, encoder.register_forward_pre_hook(_nest_without_gradients))

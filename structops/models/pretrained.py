@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_pretrained']
 
-# %% ../../nbs/models/21_pretrained.ipynb #6a64bd48
+# %% ../../nbs/models/21_pretrained.ipynb #bbb58bd6
 from collections.abc import Collection
 from functools import cache
 from importlib import import_module
@@ -22,6 +22,7 @@ from structops.models.record import (
     check_version,
     describe,
     mark_saved,
+    new_part,
     note_base,
     plan,
     train_only,
@@ -76,12 +77,15 @@ def _config_class() -> Any:
 
     return configs.QuantizationConfigMixin
 
-# %% ../../nbs/models/21_pretrained.ipynb #0028e36a
+# %% ../../nbs/models/21_pretrained.ipynb #1195ba62
 _ENDINGS = ".butterfly_adapter.angles", ".weight1", ".weight2", ".params"
+_SIGNS = ".hadamard_rotation.signs"
 
 
 def _owner(key: str) -> str:
-    return key.rpartition(".")[0].removesuffix(".butterfly_adapter")
+    return (
+        key.rpartition(".")[0].removesuffix(".butterfly_adapter").removesuffix(".hadamard_rotation")
+    )
 
 
 def _unfilled(info: dict[str, Any]) -> set[str]:
@@ -99,7 +103,7 @@ def _load(model_class: Any, folder: Folder, kwargs: Any, changed: bool, absent: 
     for key in info["unexpected_keys"]:
         owner = _owner(key)
         names = owner, f"{model.base_model_prefix}.{owner}", owner.partition(".")[2]
-        if key.endswith(_ENDINGS) and any(name in known for name in names if name):
+        if key.endswith((*_ENDINGS, _SIGNS)) and any(name in known for name in names if name):
             wrong.append(key)
     gone = {_owner(key) for key in info["missing_keys"] if key.endswith(_ENDINGS)}
     if (gone := gone & record["modules"].keys()) and not wrong and not absent:
@@ -115,7 +119,7 @@ def _load(model_class: Any, folder: Folder, kwargs: Any, changed: bool, absent: 
         )
     return model, info
 
-# %% ../../nbs/models/21_pretrained.ipynb #e5aa2131
+# %% ../../nbs/models/21_pretrained.ipynb #7d448205
 def _whole_model(model_class: Any, folder: Folder, kwargs: Any) -> Any:
     config, _ = import_module("transformers").PretrainedConfig.get_config_dict(folder, **kwargs)
     if "structops" not in config:
@@ -126,8 +130,7 @@ def _whole_model(model_class: Any, folder: Folder, kwargs: Any) -> Any:
     record = _own_record(model)
     mark_saved(model, record["saved"])
     for name in [*record["modules"], *map(_owner, record["saved"])]:
-        module = model.get_submodule(name)
-        keep_in_memory(getattr(module, "butterfly_adapter", module))
+        keep_in_memory(new_part(model.get_submodule(name)))
     if record["trainable"] and describe(model):
         train_only(model, {*record["trainable"], *_unfilled(info)})
     note_base(model, anew=True)

@@ -6,7 +6,7 @@
 __all__ = ['RECORD', 'TENSORS', 'CHECKPOINT', 'Folder', 'write', 'save_adapters', 'read_record', 'read_tensors', 'load_adapters',
            'adapter_state_dict', 'load_adapter_state_dict']
 
-# %% ../../nbs/models/20_saving.ipynb #ee99126a
+# %% ../../nbs/models/20_saving.ipynb #5ca03fb3
 import json
 import os
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ..butterfly.adapters import Adapted
 from ..butterfly.orthogonal import OrthogonalButterfly
+from ..butterfly.rotation import HadamardRotation
 from .dispatch import fetched, overwrite, store
 from .parents import tell_parents
 from structops.models.record import (
@@ -28,21 +29,28 @@ from structops.models.record import (
     check_version,
     describe,
     differing,
+    fold_into_base,
     mark_saved,
     marked,
+    new_part,
     note_base,
     plan,
     to_save,
     train_only,
     vocabulary,
 )
+from .rotated import rotation_of
 from ..runtime.arguments import check_dtypes, check_shape, check_type
 from ..runtime.precision import REAL_DTYPES
 
-# %% ../../nbs/models/20_saving.ipynb #52a2f609
+# %% ../../nbs/models/20_saving.ipynb #2f23f91c
 RECORD, TENSORS = "structops_adapters.json", "structops_adapters.safetensors"
 CHECKPOINT = "model.safetensors"  # the tensors' file in a checkpoint of `Trainer`
 Folder = str | os.PathLike[str]
+_ATTRIBUTES: dict[type, str] = {
+    OrthogonalButterfly: "butterfly_adapter.",
+    HadamardRotation: "hadamard_rotation.",
+}
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -57,8 +65,8 @@ def _own_tensors(model: nn.Module, record: Record, planned: Plan) -> dict[str, T
     found: dict[str, Tensor] = {}
     for name in record["modules"]:
         module = model.get_submodule(name)
-        module = planned.get(module, getattr(module, "butterfly_adapter", module))
-        prefix = f"{name}.{'butterfly_adapter.' * isinstance(module, OrthogonalButterfly)}"
+        module = planned.get(module, new_part(module))
+        prefix = f"{name}.{_ATTRIBUTES.get(type(module), '')}"
         found |= module.state_dict(prefix=prefix.lstrip("."), keep_vars=True)
     return found
 
@@ -78,12 +86,12 @@ def _origin(model: Any) -> Record | None:
     origin = {"name": os.fspath(model.name_or_path), "vocab_size": vocabulary(config)}
     return origin | {"dtype": dtype, "id2label": config.id2label}
 
-# %% ../../nbs/models/20_saving.ipynb #5d6cf5b2
+# %% ../../nbs/models/20_saving.ipynb #e4f29cde
 def write(model: nn.Module, folder: Folder, file: str) -> None:
     """`save_adapters`, with the tensors in a `file` of any name."""
     model = _unwrapped(model)
     if (record := describe(model)) is None:
-        wanted = "adapters, Monarch layers or learned activations"
+        wanted = "adapters, Monarch layers, learned activations or rotations"
         raise ValueError(f"model must have {wanted}, got none")
     state, own = model.state_dict(keep_vars=True), _own_tensors(model, record, {})
     record["saved"] = sorted(state.keys() & to_save(model) - own.keys())
@@ -102,13 +110,13 @@ def write(model: nn.Module, folder: Folder, file: str) -> None:
 def save_adapters(model: nn.Module, folder: Folder) -> None:
     """Saves to `folder` what `load_adapters` needs to make this model from the base model.
 
-    That is the adapters, Monarch layers and learned activations, the `modules_to_save`, any other
-    parameter that is new, resized or trained, and running statistics.
+    That is the adapters, Monarch layers, learned activations and the rotations' signs; the
+    `modules_to_save`; any other parameter that is new, resized or trained; and running statistics.
     """
     is_checkpoint = Path(folder, RECORD).is_file() and read_record(folder)["tensors"] != TENSORS
     write(model, folder, CHECKPOINT if is_checkpoint else TENSORS)
 
-# %% ../../nbs/models/20_saving.ipynb #b89c6834
+# %% ../../nbs/models/20_saving.ipynb #91dd6ee5
 def read_record(folder: Folder) -> Record:
     """The record in a folder."""
     if not (path := Path(folder, RECORD)).is_file():
@@ -143,7 +151,19 @@ def _copy(values: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
     for name, tensor in own.items():
         overwrite(tensor, values[name])
 
-# %% ../../nbs/models/20_saving.ipynb #721b1623
+
+def _to_fold(model: nn.Module, record: Record, values: Mapping[str, Tensor]) -> list[nn.Module]:
+    """The layers that get new signs, and no weight to go with them."""
+    found = []
+    for name in record["modules"]:
+        signs, layer = values.get(f"{name}.hadamard_rotation.signs"), model.get_submodule(name)
+        present: Any = rotation_of(layer)
+        unsaved = signs is not None and f"{name}.weight" not in values
+        if unsaved and not (present and present.signs.equal(signs)):
+            found.append(layer)
+    return found
+
+# %% ../../nbs/models/20_saving.ipynb #bd07f6b5
 @torch.inference_mode(False)  # or the new parameters could never be trained
 def load_adapters(model: nn.Module, folder: Folder) -> list[str]:
     """Changes the base `model` as the saved one was, in place, and returns the changed names.
@@ -164,12 +184,17 @@ def load_adapters(model: nn.Module, folder: Folder) -> list[str]:
     own = old | _own_tensors(model, record, planned)
     values = _checked(read_tensors(folder), own, "folder")
     note_base(model)
+    folded = _to_fold(model, record, values)
+    for layer in filter(rotation_of, folded):
+        fold_into_base(layer, undo=True)
     _copy(values, own)
     for name, tensor in old.items():
         if base[name].is_meta:
             owner, _, last = name.rpartition(".")
             store(model.get_submodule(owner), last, tensor.detach())
     carry_out(model, planned)
+    for layer in folded:
+        fold_into_base(layer)
     mark_saved(model, record["saved"])
     if record["trainable"] is not None:
         train_only(model, record["trainable"] or own)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Targets', 'Names', 'Memory', 'names_of', 'matching', 'without_obstacles', 'obstacles_to', 'choose_layers']
 
-# %% ../../nbs/models/90_targets.ipynb #8f72d7aa
+# %% ../../nbs/models/90_targets.ipynb #6fec7fae
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..butterfly.adapters import Adapted, linear_class
 from .dispatch import has_own_forward, offloaded_with_a_parent
+from .rotated import rotation_of
 from ..runtime.precision import REAL_DTYPES
 
 # %% ../../nbs/models/90_targets.ipynb #e6edf832
@@ -91,7 +92,7 @@ def _shared(model: nn.Module) -> set[Tensor]:
             furthest[place] = stop, p
     return found
 
-# %% ../../nbs/models/90_targets.ipynb #182dbc5e
+# %% ../../nbs/models/90_targets.ipynb #95abcc49
 def obstacles_to(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, str]:
     """Those of the model's `layers` whose weight must not be changed, each with the reason."""
     shared, found = _shared(model), offloaded_with_a_parent(model, layers)
@@ -121,4 +122,5 @@ def choose_layers(model: nn.Module, targets: Targets) -> tuple[Names, dict[nn.Mo
     else:
         chosen = matching(chosen, targets, "linear layers")
     adapted = {layer: "it has an adapter" for layer in chosen if isinstance(layer, Adapted)}
-    return chosen, obstacles_to(model, chosen) | adapted
+    rotated = {layer: "it has a Hadamard rotation" for layer in chosen if rotation_of(layer)}
+    return chosen, obstacles_to(model, chosen) | adapted | rotated

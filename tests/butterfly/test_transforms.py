@@ -19,12 +19,21 @@ def randn(*shape, dtype=torch.float64):
 
 @pytest.mark.parametrize("n", SIZES)
 @pytest.mark.parametrize("normalized", [False, True])
-@pytest.mark.parametrize("name", ["fft", "ifft", "dct", "dst"])
+@pytest.mark.parametrize("name", ["fft", "ifft", "dct", "dst", "idct", "idst"])
 def test_it_starts_exact_on_real_and_complex_input(name, normalized, n):
     module = getattr(transforms, name)(n, normalized, dtype=torch.float64)
     for x in (randn(2, 3, n), randn(n, dtype=torch.complex128)):
         expected = getattr(scipy_fft, name)(x.numpy(), norm="ortho" if normalized else None)
         assert_agree(module(x), torch.tensor(expected), 1e-13)
+
+
+@pytest.mark.parametrize("build", [transforms.dct, transforms.idst, transforms.hadamard])
+def test_a_real_transform_does_not_ask_for_a_complex_dtype(build):
+    for own, given in [(torch.float32, torch.float64), (torch.float64, torch.float32)]:
+        with pytest.raises(TypeError, match=f"^input must .* precision, {own}, got {given}$"):
+            build(8, dtype=own)(torch.ones(8, dtype=given))
+    with pytest.raises(TypeError, match=r"dtypes float32, float64, float16, bfloat16, got"):
+        build(8)(torch.arange(8))
 
 
 @pytest.mark.parametrize("n", [1, 2, 8, 512])

@@ -111,12 +111,12 @@ def resized(x, sizes):
 
 
 @each_example
-@each(MODULES, "LearnedNonlin", "PCADenoise", "Transform, dst", "VarLSTM")
+@each(MODULES, "LearnedNonlin", "PCADenoise", "Transform, dst", "LSTM", "VarLSTM")
 def test_a_module_at_another_batch_and_length(name, size):
     torch.manual_seed(0)
     module, example = trained(name), CATALOGUE[name][1]()
     output(module, example)  # which moves any running statistics
-    shape = SEQUENCE if name.startswith("Var") else BATCH
+    shape = SEQUENCE if name.endswith(("LSTM", "GRU")) else BATCH
     example, *calls = [
         tuple(resized(x, sizes[: len(shape)]) for x in example)
         for sizes in [(size, size), (1, 1), (7, 9)]
@@ -231,7 +231,7 @@ def test_a_transformer_with_adapters_and_replaced_layers():
 @each(["Monarch", "LearnedNonlin", "VarSkipGRU"], "Monarch")
 def test_an_exported_program_keeps_its_operators_until_it_is_converted(name):
     module, example = trained(name).eval(), CATALOGUE[name][1]()
-    shape = SEQUENCE if name.startswith("Var") else BATCH
+    shape = SEQUENCE if name.endswith(("LSTM", "GRU")) else BATCH
     program = torch.export.export(module, example, dynamic_shapes=[shape] * len(example))
     assert "torch.ops.structops." in str(program.graph)
     others = [resized(x, (7, 9)[: len(shape)]) for x in example]

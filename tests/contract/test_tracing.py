@@ -231,7 +231,7 @@ def cut(inputs, *sizes):
 def test_a_trace_of_a_module(name, training):
     module, inputs = trained(name), CATALOGUE[name][1]()
     output(module, inputs)
-    example = cut(inputs, 1, 1) if name.startswith("Var") else cut(inputs, 1)
+    example = cut(inputs, 1, 1) if name.endswith(("LSTM", "GRU")) else cut(inputs, 1)
     traced = torch.jit.trace(module.train(training), example, check_trace=not training)
     own = copy.deepcopy(module)
     assert_agree(step(traced, *inputs), step(own, *inputs), 8 * torch.finfo().eps)

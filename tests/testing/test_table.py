@@ -22,7 +22,7 @@ def test_a_source_repeats_itself_and_obeys_a_chooser():
 def test_every_public_operator_and_module_has_a_row():
     helpers = {"backend", "bit_reversal", "nn", "transforms", "twiddle_list_concat"}
     helpers |= {name for name in structops.__all__ if "adapter" in name or "replace" in name}
-    helpers |= {"from_pretrained", "theta_from_pixels"}
+    helpers |= {"add_hadamard_rotations", "from_pretrained", "theta_from_pixels"}
     names = {row.name for row in OPERATORS} | {f"nn.{row.title.split()[0]}" for row in MODULES}
     names -= {"nn.Transform"}
     # The first is a variant of `affine_grid`. The others have no parameters or a random result,

@@ -1,5 +1,5 @@
-// The Walsh-Hadamard operator. For binding.cpp alone.
-// Derived in nbs/butterfly/14_hadamard.ipynb.
+// The Walsh-Hadamard operator and the rotation. For binding.cpp alone.
+// Derived in nbs/butterfly/14_hadamard.ipynb and nbs/butterfly/16_rotation.ipynb.
 #pragma once
 
 #include "butterfly/kernels.h"
@@ -35,6 +35,38 @@ Gradient walsh_hadamard_backward(Tensor grad, Tensor input, double scale, int64_
 }
 STRUCTOPS_BIND(walsh_hadamard_backward, "hadamard_transform_vjp",
                "(Tensor grad, Tensor input, float scale, int needs) -> Tensor?");
+
+#define STRUCTOPS_ROTATION "Tensor input, Tensor? signs, int block, bool inverse"
+
+Tensor rotation(Tensor input, Optional signs, int64_t block, bool inverse) {
+  STRUCTOPS_REQUIRE(on_this_device_type(input) && input.dim() >= 1);
+  const ScalarType type = input.scalar_type();
+  STRUCTOPS_REQUIRE(compute_type(input) == ScalarType::Float || type == ScalarType::Double);
+  const int64_t width = input.size(-1);
+  STRUCTOPS_REQUIRE(block >= 1 && width >= 1 && width <= 1 << 28 && width % block == 0);
+  const int bits = __builtin_ctzll(block);
+  STRUCTOPS_REQUIRE(block >> bits <= kLargestOrder);
+  if (signs) require_alike(*signs, input, {width});
+  const Device device(input);
+  const Tensor output = empty(shape_of(input), type, input);
+  if (output.numel() == 0) return output;
+  input = dense(input);
+  if (signs) signs = dense(*signs);
+  rotate({input.const_data_ptr(), signs ? signs->const_data_ptr() : nullptr,
+          output.mutable_data_ptr(), dtype_of(type), input.numel() / block, width,
+          static_cast<int>(block >> bits), bits, inverse},
+         device.executor());
+  return output;
+}
+STRUCTOPS_BIND(rotation, "hadamard_rotation", "(" STRUCTOPS_ROTATION ") -> Tensor");
+
+std::tuple<Gradient, Gradient> rotation_backward(Tensor grad, Tensor input, Optional signs,
+                                                 int64_t block, bool inverse, int64_t needs) {
+  require_alike(grad, input, shape_of(input));
+  return {needs & 1 ? Gradient(rotation(grad, signs, block, !inverse)) : std::nullopt, {}};
+}
+STRUCTOPS_BIND(rotation_backward, "hadamard_rotation_vjp",
+               "(Tensor grad, " STRUCTOPS_ROTATION ", int needs) -> (Tensor?, Tensor?)");
 
 }  // namespace
 }  // namespace structops::butterfly

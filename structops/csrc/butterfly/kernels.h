@@ -1,6 +1,7 @@
 // What the butterfly kernels of either device offer to the binding.
 // Derived in nbs/butterfly/10_factor.ipynb, nbs/butterfly/11_multiply.ipynb,
-// nbs/butterfly/14_hadamard.ipynb and nbs/butterfly/15_kronecker_sparse.ipynb.
+// nbs/butterfly/14_hadamard.ipynb, nbs/butterfly/15_kronecker_sparse.ipynb and
+// nbs/butterfly/16_rotation.ipynb.
 #pragma once
 
 #include <type_traits>
@@ -61,6 +62,24 @@ struct Hadamard {
 };
 
 void hadamard(const Hadamard& job, Executor on);
+
+constexpr int kLargestOrder = 255;
+
+// A Hadamard rotation of contiguous real blocks, each of `order` lines of 2^bits numbers. There is
+// a sign for each number of a row of `width`, unless `signs` is null. They come last if `inverse`.
+struct Rotation {
+  const void *input, *signs;
+  void* output;
+  Dtype dtype;
+  int64_t blocks, width;
+  int order, bits;
+  bool inverse;
+
+  int64_t block() const { return int64_t{order} << bits; }
+  double angle(int i) const { return 6.283185307179586477 * i / order; }
+};
+
+void rotate(const Rotation& job, Executor on);
 
 // Matrices that lie interleaved in memory: entry (r, c) of matrix (i, l) is at
 // i block + r down + c across + l.
