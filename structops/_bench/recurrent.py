@@ -29,8 +29,8 @@ def plain_loop(module: Any, x: Tensor, skips: Tensor | None = None) -> tuple[Ten
     """
     (T, B, _), parameters = x.shape, list(module.parameters())
     pairs = zip(module.dropout, parameters, strict=False)
-    noises: Any = [bernoulli_noise(p, (module.gates, B, w.shape[1]), w) for p, w in pairs]
-    state, outputs = [x.new_zeros(B, module.hidden_size)] * (module.gates - 2), []
+    noises: Any = [bernoulli_noise(p, (module._gates, B, w.shape[1]), w) for p, w in pairs]
+    state, outputs = [x.new_zeros(B, module.hidden_size)] * (module._gates - 2), []
     table, samples = x.new_zeros(T + 1, *state[0].shape), torch.arange(B, device=x.device)
     for t, x_t in enumerate(x):
         v = state[0] if skips is None else torch.cat([state[0], table[skips[t], samples]], 1)
@@ -45,7 +45,7 @@ def _layers(mode: str, device: str, name: str, T: int, B: int, H: int, peers: bo
     """Every call starts from the same seed, so that the loop draws the noise that we do."""
     ours = getattr(structops.nn, name)(H, H, dropout=0.25, device=device)
     x, g = Source(device=device).randn(2, T, B, H)
-    skips = [(torch.rand(T, B) * torch.arange(1, T + 1)[:, None]).long().to(device)] * ours.skips
+    skips = [(torch.rand(T, B) * torch.arange(1, T + 1)[:, None]).long().to(device)] * ours._skips
     generator = (
         torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
     )
@@ -59,7 +59,7 @@ def _layers(mode: str, device: str, name: str, T: int, B: int, H: int, peers: bo
 
     contenders: Contenders = {"structops": partial(step, ours, ours, *skips)}
     if peers:
-        fused = (torch.nn.LSTM if ours.gates == 4 else torch.nn.GRU)(H, H, device=device)
+        fused = (torch.nn.LSTM if ours._gates == 4 else torch.nn.GRU)(H, H, device=device)
         contenders["loop"] = partial(step, ours, partial(plain_loop, ours), *skips)
         contenders["torch"] = partial(step, fused, fused)
     return contenders

@@ -18,6 +18,7 @@ from structops import transforms
 from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 from structops.butterfly.hadamard import walsh_hadamard
 from structops.butterfly.rotation import hartley_matrix, odd_part, rotate
+from structops.runtime.arguments import check_integer, check_type
 from structops.runtime.rules import as_tuple, from_tuple
 
 
@@ -205,7 +206,11 @@ def two_products(x: Tensor, scale: float = 1.0) -> Tensor:
 
 def _rotation(input: Tensor, negated: Tensor | None, block: int, inverse: bool) -> Tensor:
     """The suite would differentiate signs, so they come as booleans."""
-    return rotate(input, None if negated is None else 1.0 - 2 * negated, block, inverse)
+    if negated is not None:
+        check_type("negated", negated, Tensor)
+    check_type("inverse", inverse, bool)
+    signs = None if negated is None else 1.0 - 2 * negated
+    return rotate(input, signs, check_integer("block", block), inverse)
 
 
 def _rotation_oracle(x: Tensor, negated: Tensor | None, block: int, inverse: bool) -> Tensor:
@@ -249,9 +254,8 @@ def _kronecker_factors(
 def rotation_by_products(x: Tensor, signs: Tensor | None, columns: int) -> Tensor:
     """A Hadamard rotation as in `two_products`, of a row that is viewed with so many `columns`."""
     left, right = _kronecker_factors(x.shape[-1], columns, x.dtype, x.device)
-    return (
-        left @ ((x if signs is None else x * signs).unflatten(-1, (-1, columns)) @ right)
-    ).flatten(-2)
+    x = x if signs is None else x * signs
+    return torch.matmul(left, x.unflatten(-1, (-1, columns)) @ right).flatten(-2)
 
 
 def _ks_oracle(W: Tensor, x: Tensor) -> Tensor:
@@ -422,6 +426,7 @@ OPERATORS = [
         dtypes=REAL,
         huge=lambda s: (s.randn(*s.batch, 1536), s.randn(1536) < 0, 1536, False),
         kernels=("hadamard_rotation", "hadamard_rotation_vjp"),
+        exceptions={"Infinity": "An infinite input gives its block infinities or NaNs."},
         multiply_adds={
             "hadamard_rotation": lambda input, block: with_backward(
                 input.numel() * ((block // odd_part(block)).bit_length() + odd_part(block) / 2), 1

@@ -39,7 +39,7 @@ def hartley_matrix(K: int, like: Tensor) -> Tensor:
     angles = precise((j[:, None] * j % K).to(like.dtype)) * (2 * math.pi / K)
     return (angles.cos() + angles.sin()).to(like.dtype)
 
-# %% ../../nbs/butterfly/16_rotation.ipynb #055af467
+# %% ../../nbs/butterfly/16_rotation.ipynb #9f7e420f
 LARGEST_ORDER = 255  # of a Hartley matrix that is written out
 
 
@@ -60,7 +60,8 @@ def rotated(x: Tensor, signs: Tensor | None, block: int, inverse: bool) -> Tenso
     else:
         spectrum = torch.fft.fft(lines, dim=-2)
         lines = spectrum.real - spectrum.imag
-    return lines.flatten(-3) * D if inverse else lines.flatten(-3)
+    y: Tensor = lines.flatten(-3)
+    return y * D if inverse else y
 
 
 def rotated_backward(

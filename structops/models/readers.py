@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = ['suspected', 'bypassed']
 
-# %% ../../nbs/models/97_readers.ipynb #bd2fb98c
+# %% ../../nbs/models/97_readers.ipynb #0d020486
 import dis
 import inspect
+import re
 from collections.abc import Collection, Iterator
 from functools import partial
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .trial import run_example
 from ..runtime.arguments import items_in
 
-# %% ../../nbs/models/97_readers.ipynb #fddffd7c
-def _reachable(kind: type) -> Iterator[CodeType]:
-    waiting: list[tuple[Any, Any]] = [(vars(base).get("forward"), {}) for base in kind.__mro__]
+# %% ../../nbs/models/97_readers.ipynb #c7c1d9db
+def _reachable(kind: type, methods: list[Any]) -> Iterator[CodeType]:
+    waiting: list[tuple[Any, Any]] = [(method, {}) for method in methods]
     seen = set()
     while waiting:
         found, space = waiting.pop()
@@ -43,28 +43,46 @@ def _reachable(kind: type) -> Iterator[CodeType]:
             (each, space) for each in (*code.co_consts, *helpers, *methods) if each is not None
         ]
 
-# %% ../../nbs/models/97_readers.ipynb #02042025
+# %% ../../nbs/models/97_readers.ipynb #fa1d282c
 _HARMLESS = {"dtype", "device", "shape", "size", "ndim", "dim", "is_cuda", "requires_grad", "numel"}
 _ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD"
 
 
-def _read_names(kind: type) -> set[str | None]:
-    """The attributes whose `weight` or `forward` this class's `forward` may use itself."""
+def _is_harmless(steps: list[dis.Instruction], i: int) -> bool:
+    start = next(j for j in range(i, -1, -1) if steps[j].opname not in _ATTRIBUTES)
+    tested = any(earlier.argval == "isinstance" for earlier in steps[max(i - 3, 0) : i])
+    cast = steps[start - 1].argval in ("to", "type_as") and "CALL" in steps[i + 1].opname
+    asked = steps[i + 1].opname in _ATTRIBUTES and steps[i + 1].argval in _HARMLESS
+    return tested or cast or asked
+
+
+def _read_by(kind: type, methods: list[Any]) -> set[str | None]:
+    """The attributes whose `weight` or `forward` these methods may use themselves."""
     found: set[str | None] = set()
-    for code in _reachable(kind):
+    for code in _reachable(kind, methods):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for i, step in enumerate(steps[1:-1], 1):
-            if step.opname not in _ATTRIBUTES or step.argval not in ("weight", "forward"):
+            wanted = step.opname in _ATTRIBUTES and step.argval in ("weight", "forward")
+            if not wanted or _is_harmless(steps, i):
                 continue
-            before, after = steps[i - 1], steps[i + 1]
-            tested = any(earlier.argval == "isinstance" for earlier in steps[max(i - 3, 0) : i])
-            if tested or (after.opname in _ATTRIBUTES and after.argval in _HARMLESS):
-                continue
+            before = steps[i - 1]
+            inherited = step.argval == "forward" and re.search("CALL|GLOBAL", before.opname)
             if before.opname in _ATTRIBUTES:
                 found.add(before.argval)
-            elif before.argval != "self" and step.argval == "weight":
+            elif before.argval != "self" and not inherited:
                 found.add(None)
     return found
+
+# %% ../../nbs/models/97_readers.ipynb #df692c36
+_SETTING_UP = re.compile(r"^_|(^|_)(init|reset|load|save|tie|resize|prune|set|from)")
+
+
+def _read_names(kind: type) -> set[str | None]:
+    bases = [vars(base) for base in kind.__mro__[: kind.__mro__.index(nn.Module)]]
+    while bases and "forward" not in bases[-1]:
+        bases.pop()  # a framework's own classes
+    others = [method for own in bases for k, method in own.items() if not _SETTING_UP.search(k)]
+    return _read_by(kind, [own.get("forward") for own in bases]) | _read_by(kind, others) - {None}
 
 
 def _unnamed(module: nn.Module) -> Iterator[nn.Module]:
@@ -88,12 +106,12 @@ def suspected(model: nn.Module) -> set[nn.Module]:
             found |= set(_unnamed(parent)) if None in names else set()
     return found
 
-# %% ../../nbs/models/97_readers.ipynb #ffe658af
+# %% ../../nbs/models/97_readers.ipynb #80123385
 class _Watcher(TorchFunctionMode):
     def __init__(self, layers: Collection[nn.Module]) -> None:
         super().__init__()
         self.owners = {id(layer.weight): layer for layer in layers}
-        self.running, self.called, self.read = (set[nn.Module]() for _ in range(3))
+        self.running, self.read = set[nn.Module](), set[nn.Module]()
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
@@ -106,7 +124,6 @@ class _Watcher(TorchFunctionMode):
         return result
 
     def note(self, starts: bool, layer: nn.Module, *_: Any) -> None:
-        self.called.add(layer)
         (self.running.add if starts else self.running.discard)(layer)
 
 
@@ -118,5 +135,5 @@ def bypassed(model: nn.Module, layers: Collection[nn.Module], example: Any) -> s
         hooks = [m.register_forward_pre_hook(partial(watcher.note, True)) for m in layers]
         hooks += [m.register_forward_hook(partial(watcher.note, False)) for m in layers]
         run_example(model, example, watcher, hooks)
-        found = (found - watcher.called) | watcher.read
+        found |= watcher.read
     return found & set(layers)

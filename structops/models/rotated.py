@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rotation_of', 'new_rotation', 'attach_rotation', 'fold']
 
-# %% ../../nbs/models/96_rotated.ipynb #9a29f569
+# %% ../../nbs/models/96_rotated.ipynb #03d5f80b
 from functools import cache
 from typing import Any
 
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..butterfly.adapters import as_rows
+from ..butterfly.adapters import as_rows, linear_class
 from ..butterfly.rotation import HadamardRotation, rotate
 from .dispatch import device_of, fetched, store
 from ..runtime.rules import without_autocast
 
-# %% ../../nbs/models/96_rotated.ipynb #0bc4b950
+# %% ../../nbs/models/96_rotated.ipynb #fc57afbb
 def rotation_of(layer: Any) -> HadamardRotation | None:
     """The rotation of a layer's input, if it has one."""
     found = getattr(layer, "hadamard_rotation", None)
@@ -28,15 +28,24 @@ def rotation_of(layer: Any) -> HadamardRotation | None:
 def _rotated_input(rotation: HadamardRotation, x: Any) -> Any:
     if not isinstance(x, Tensor) or rotation.signs is None or rotation.signs.device == x.device:
         return rotation(x)
-    return rotate(
-        x, rotation.signs.to(x.device), rotation.block_size, False
-    )  # accelerate moves it later
+    signs = rotation.signs.to(x.device)  # accelerate moves them only after this hook
+    return rotate(x, signs, rotation.block_size, False)
 
 
-def _rotate_first(layer: Any, args: Any, kwargs: Any) -> Any:
-    if args:
-        return (_rotated_input(layer.hadamard_rotation, args[0]), *args[1:]), kwargs
-    return args, {name: _rotated_input(layer.hadamard_rotation, x) for name, x in kwargs.items()}
+class _RotateFirst:
+    def __init__(self) -> None:
+        _follow_swaps()
+
+    def __reduce__(self) -> Any:
+        return _RotateFirst, ()  # so that a process that unpickles it follows them too
+
+    def __call__(self, layer: Any, args: Any, kwargs: Any = None) -> Any:
+        if (rotation := rotation_of(layer)) is None:
+            got = f"a {type(layer).__name__} without it: quantise with torchao"
+            raise ValueError(f"a rotated layer must keep its hadamard_rotation, got {got}")
+        if args:
+            return (_rotated_input(rotation, args[0]), *args[1:]), kwargs
+        return args, {name: _rotated_input(rotation, x) for name, x in kwargs.items()}
 
 
 def new_rotation(layer: nn.Module, block_size: int | None) -> HadamardRotation:
@@ -49,8 +58,7 @@ def new_rotation(layer: nn.Module, block_size: int | None) -> HadamardRotation:
 def attach_rotation(layer: nn.Module, rotation: HadamardRotation) -> None:
     """Rotates the layer's input from now on. Its weight is left as it is."""
     layer.hadamard_rotation = rotation.train(layer.training)
-    layer.register_forward_pre_hook(_rotate_first, with_kwargs=True)
-    _follow_torchao()
+    layer.register_forward_pre_hook(_RotateFirst(), with_kwargs=True)
 
 # %% ../../nbs/models/96_rotated.ipynb #848a53d4
 def fold(layer: Any, undo: bool = False) -> None:
@@ -59,19 +67,33 @@ def fold(layer: Any, undo: bool = False) -> None:
     with torch.no_grad(), without_autocast([W]):
         store(layer, "weight", as_rows(layer, rotation.inverse(W) if undo else rotation(W)))
 
-# %% ../../nbs/models/96_rotated.ipynb #2d73e0cd
+# %% ../../nbs/models/96_rotated.ipynb #5b0586af
+def _first_row(layer: Any) -> Tensor | None:
+    weight = getattr(layer, "weight", None)
+    plain = type(weight) is nn.Parameter and weight.dim() == 2 and not weight.is_meta
+    return as_rows(layer, weight)[:1].cpu() if plain and linear_class(layer) else None  # type: ignore[arg-type]
+
+
 def _hand_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     old = vars(parent).get("_modules", {}).get(name)
-    if (
-        new is None
-        or (rotation := rotation_of(old)) is None
-        or any(map(rotation_of, new.modules()))
-    ):
+    if new is None or (rotation := rotation_of(old)) is None:
         return
-    if any(type(layer).__module__.startswith("torchao.") for layer in (old, new)):
+    packages = {type(layer).__module__.partition(".")[0] for layer in (old, new)}
+    if "peft" in packages:
+        advice = "train and merge peft's adapters first, and rotate afterwards"
+        raise ValueError(
+            f"peft must get a plain layer, got a Hadamard rotation at {name}: {advice}"
+        )
+    if any(map(rotation_of, new.modules())):
+        return
+    before, after = _first_row(old), _first_row(new)
+    copied = (
+        before is not None and after is not None and before.any() and before.equal(after.to(before))
+    )
+    if copied or "torchao" in packages:
         attach_rotation(new, rotation)
 
 
 @cache
-def _follow_torchao() -> None:
+def _follow_swaps() -> None:
     register_module_module_registration_hook(_hand_on)

@@ -19,10 +19,7 @@ from .rotated import new_rotation
 from .targets import Targets, choose_layers, without_obstacles
 from ..runtime.arguments import check_integer, check_type
 
-# %% ../../nbs/models/13_rotations.ipynb #e7c70fbe
-_READ = "its parent may use its weight without calling it; if it does not, pass an example_input"
-
-
+# %% ../../nbs/models/13_rotations.ipynb #89422f40
 @torch.inference_mode(False)
 def add_hadamard_rotations(
     model: nn.Module, targets: Targets, example_input: Any = None, *, block_size: int | None = None
@@ -30,8 +27,8 @@ def add_hadamard_rotations(
     """Rotates each chosen linear layer's input, and folds the inverse into its weight, in place.
 
     - `targets` chooses layers as for `add_butterfly_adapters`.
-    - `example_input`, a tensor, a tuple of arguments or a dict of named ones, is run once to see
-      which layers a parent bypasses. Without one, that is judged from the parents' code.
+    - `example_input`, a tensor, a tuple of arguments or a dict of named ones, is run once to find
+      layers that a parent bypasses in a way that its code does not show.
     - `block_size` is that of `nn.HadamardRotation`, and must divide every chosen layer's input.
 
     A layer whose weight is tied, quantised or used by its parent is skipped with a warning. If all
@@ -45,7 +42,7 @@ def add_hadamard_rotations(
         if type(layer).forward is not linear_class(layer).forward:
             obstacles.setdefault(layer, "it is no plain product: its class has its own forward")
     read = bypassed(model, [layer for layer in chosen if layer not in obstacles], example_input)
-    reason = _READ if example_input is None else "its parent uses its weight without calling it"
+    reason = "its parent may use its weight without calling it"
     obstacles |= {layer: reason for layer in chosen if layer in read}
     chosen = without_obstacles(chosen, obstacles, "linear layers")
     for layer, (name, *_) in chosen.items():

@@ -6,7 +6,7 @@
 __all__ = ['RECORD', 'TENSORS', 'CHECKPOINT', 'Folder', 'write', 'save_adapters', 'read_record', 'read_tensors', 'load_adapters',
            'adapter_state_dict', 'load_adapter_state_dict']
 
-# %% ../../nbs/models/20_saving.ipynb #5ca03fb3
+# %% ../../nbs/models/20_saving.ipynb #6a7a76b8
 import json
 import os
 from collections.abc import Mapping
@@ -30,6 +30,7 @@ from structops.models.record import (
     describe,
     differing,
     fold_into_base,
+    is_quantised,
     mark_saved,
     marked,
     new_part,
@@ -86,7 +87,7 @@ def _origin(model: Any) -> Record | None:
     origin = {"name": os.fspath(model.name_or_path), "vocab_size": vocabulary(config)}
     return origin | {"dtype": dtype, "id2label": config.id2label}
 
-# %% ../../nbs/models/20_saving.ipynb #e4f29cde
+# %% ../../nbs/models/20_saving.ipynb #5b516976
 def write(model: nn.Module, folder: Folder, file: str) -> None:
     """`save_adapters`, with the tensors in a `file` of any name."""
     model = _unwrapped(model)
@@ -99,6 +100,8 @@ def write(model: nn.Module, folder: Folder, file: str) -> None:
     for name in [*own, *record["saved"]]:
         if (tensor := _with_values(model, name, state[name])).is_meta:
             raise ValueError(f"model must have values to save, got {name} on the meta device")
+        if is_quantised(tensor):
+            raise ValueError(f"model must be saved before it is quantised, got {name} changed")
         tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()
     record |= {"tensors": file, "base_model": _origin(model)}
     text = json.dumps(record, indent=1)

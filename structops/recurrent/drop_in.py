@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['LSTM', 'GRU']
 
-# %% ../../nbs/recurrent/22_drop_in.ipynb #12811c43
-import math
+# %% ../../nbs/recurrent/22_drop_in.ipynb #92700b51
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -47,12 +46,12 @@ def _copy(source: Any, kind: Any, **options: Any) -> Any:
         take_over(parameter, value := getattr(source, name), value.requires_grad)
     return copy.train(source.training)
 
-# %% ../../nbs/recurrent/22_drop_in.ipynb #b3e77afd
+# %% ../../nbs/recurrent/22_drop_in.ipynb #264686b3
 @leaf()
 class _DropIn(nn.RNNBase):
-    gates: ClassVar[int]
+    _gates: ClassVar[int]
     _twin: ClassVar[type[nn.RNNBase]]
-    skips = False
+    _skips = False
 
     def __init__(
         self, sizes: list[Any], others: list[Any], rate: Any, norm: Any, **where: Any
@@ -64,7 +63,7 @@ class _DropIn(nn.RNNBase):
         )
         P, sides = check_integer("proj_size", P, 0, H - 1), 1 + bool(both)
         columns = inputs + (P or H) * (layers + (layers - 1) * sides)
-        check_total("input_size, hidden_size and num_layers", sides * self.gates * H * columns)
+        check_total("input_size, hidden_size and num_layers", sides * self._gates * H * columns)
         check_type("layer_norm", norm, bool)
         rate, where["dtype"] = (
             check_number("recurrent_dropout", rate, 1),
@@ -73,8 +72,8 @@ class _DropIn(nn.RNNBase):
         options = layers, bias, first, dropout, bool(both), P
         super().__init__(self._twin.__name__, inputs, H, *options, **where)
         self.recurrent_dropout, self.layer_norm = rate, norm
-        norms = dict.fromkeys(["gain_ih", "gain_hh"] * norm, self.gates * H)
-        norms |= dict.fromkeys(["gain_c", "bias_c"][: (1 + bias) * norm * (self.gates == 4)], H)
+        norms = dict.fromkeys(["gain_ih", "gain_hh"] * norm, self._gates * H)
+        norms |= dict.fromkeys(["gain_c", "bias_c"][: (1 + bias) * norm * (self._gates == 4)], H)
         self._names: list[dict[str, str]] = []
         for own in self._all_weights:
             suffix = own[0].removeprefix("weight_ih")
@@ -98,16 +97,32 @@ class _DropIn(nn.RNNBase):
         if not (self.training and self.recurrent_dropout):
             return [[None, None]] * len(self._names)
         rate = check_number("recurrent_dropout", self.recurrent_dropout, 1)
-        shape, like = (self.gates, *batch, self.proj_size or self.hidden_size), self.weight_hh_l0
+        shape, like = (self._gates, *batch, self.proj_size or self.hidden_size), self.weight_hh_l0
         return [[None, bernoulli_noise(rate, shape, like)] for _ in self._names]  # type: ignore[arg-type]
+
+    def _weights(self) -> dict[str, Tensor]:
+        """As in torch, an entry of `_flat_weights` stands in for an unchanged parameter."""
+        found = {name: getattr(self, name) for own in self._names for name in own.values()}
+        if not torch.compiler.is_compiling():
+            flat = self._flat_weights_names, self._flat_weights, self._flat_weight_refs
+            for name, weight, known in zip(*flat, strict=False):
+                if known is not None and known() is found[name]:
+                    found[name] = weight
+        return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch's reads the weights as attributes, and so would keep proxies under torch.fx."""
+        state = {k: x for k, x in vars(self).items() if k != "_flat_weight_refs"}
+        return state | {"_flat_weights": list(map(self._parameters.get, self._flat_weights_names))}
 
     def _by_torch(self, given: Padded, hx: Any) -> tuple[Any, Any]:
         self._update_flat_weights()
-        x, lstm, run = given.data, self.gates == 4, getattr(torch, self.mode.lower())
+        x, lstm, run = given.data, self._gates == 4, getattr(torch, self.mode.lower())
         state = [
             given.sorted(y) if given.batch else y[:, None] for y in check_state(self, given, hx)
         ]
-        options = self._flat_weights, self.bias, self.num_layers, self.dropout, self.training
+        weights = list(map(self._weights().get, self._flat_weights_names))
+        options = weights, self.bias, self.num_layers, self.dropout, self.training
         options = state if lstm else state[0], *options, self.bidirectional  # type: ignore[assignment]
         if isinstance(given, Packed):
             output, *last = run(x, given.packed.batch_sizes, *options)
@@ -141,9 +156,11 @@ class _DropIn(nn.RNNBase):
         plain = mask is None and reset is None and not self.layer_norm
         if plain and not (self.training and self.recurrent_dropout) and uses_vendor(given.data):
             return self._by_torch(given, hx)
-        parameters = {name: getattr(self, name) for own in self._names for name in own.values()}
+        # Where torch's CPU layers are not fused, autocast leaves their state's dtype alone.
+        fused = self._gates == 4 and not self.proj_size and not isinstance(given, Packed)
         noises, dropout = lambda: self._noises(given.batch), self.dropout if self.training else 0.0
-        return run_stack(self, parameters, self._names, noises, given, hx, dropout=dropout)
+        options: Any = {"dropout": dropout, "like_state": given.data.is_cpu and not fused}
+        return run_stack(self, self._weights(), self._names, noises, given, hx, **options)
 
     @classmethod
     @torch.inference_mode(False)  # so that computed weights show whether they are trained
@@ -172,7 +189,7 @@ class _DropIn(nn.RNNBase):
         own = [f", {k}={x}" for k in ("recurrent_dropout", "layer_norm") if (x := getattr(self, k))]
         return super().extra_repr() + "".join(own)
 
-# %% ../../nbs/recurrent/22_drop_in.ipynb #43953833
+# %% ../../nbs/recurrent/22_drop_in.ipynb #387b6206
 class LSTM(_DropIn):
     """`torch.nn.LSTM`, with its arguments and `state_dict`, whose `forward` also takes resets.
 
@@ -183,7 +200,10 @@ class LSTM(_DropIn):
       `bias_c_l0`.
     """
 
-    gates, _twin = 4, nn.LSTM
+    _gates, _twin = 4, nn.LSTM
+    get_expected_cell_size = nn.LSTM.get_expected_cell_size
+    check_forward_args: Any = nn.LSTM.check_forward_args
+    permute_hidden: Any = nn.LSTM.permute_hidden
 
     def __init__(
         self,
@@ -209,7 +229,7 @@ class LSTM(_DropIn):
 class GRU(_DropIn):
     """`torch.nn.GRU`, with the additions of `LSTM`. It has no c, and so no gain or bias for one."""
 
-    gates, _twin = 3, nn.GRU
+    _gates, _twin = 3, nn.GRU
 
     def __init__(
         self,

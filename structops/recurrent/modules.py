@@ -36,7 +36,7 @@ def _twins(ours: Variational, theirs: nn.RNNBase) -> Iterator[tuple[Tensor, Tens
 # %% ../../nbs/recurrent/20_modules.ipynb #fd1ef0f2
 @leaf("step")
 class _Plain(Variational):
-    skips = False
+    _skips = False
     _twin: ClassVar[type[nn.LSTM] | type[nn.GRU]]
 
     def forward(
@@ -93,7 +93,7 @@ class _Plain(Variational):
         ours = cls(**settings_of(module, like), dropout=dropout)
         for mine, theirs in _twins(ours.to_empty(device=like.device), module):
             take_over(
-                mine, theirs.unflatten(0, (cls.gates, -1)).transpose(1, -1), theirs.requires_grad
+                mine, theirs.unflatten(0, (cls._gates, -1)).transpose(1, -1), theirs.requires_grad
             )
         return ours.train(module.training)
 
@@ -125,18 +125,18 @@ class VarLSTM(_Plain):
     `.bias_ih` and `.bias_hh`, shaped as in `var_lstm_cell`.
     """
 
-    gates, _twin = 4, nn.LSTM
+    _gates, _twin = 4, nn.LSTM
 
 
 class VarGRU(_Plain):
     """`nn.GRU` with variational dropout, as in `VarLSTM`. Its state is h."""
 
-    gates, _twin = 3, nn.GRU
+    _gates, _twin = 3, nn.GRU
 
 # %% ../../nbs/recurrent/20_modules.ipynb #9fcc331b
 @leaf("step")
 class _Skipping(Variational):
-    skips = True
+    _skips = True
 
     def forward(
         self,
@@ -176,10 +176,10 @@ class _Skipping(Variational):
 class VarSkipLSTM(_Skipping):
     """`VarLSTM`, with gates that also see an earlier output, as in `skip_lstm_cell`."""
 
-    gates = 4
+    _gates = 4
 
 
 class VarSkipGRU(_Skipping):
     """`VarGRU`, with gates that also see an earlier output, as in `skip_gru_cell`."""
 
-    gates = 3
+    _gates = 3

@@ -162,4 +162,4 @@ def time_first(module: Any, input: Any, mask: Any, reset: Any) -> Padded:
         return Padded(input, mask, reset, module.input_size, module.batch_first)
     if mask is not None:
         raise ValueError(f"mask must be None for a PackedSequence, got {type(mask).__name__}")
-    return Packed(input, reset, module.input_size, module.batch_first, whole=module.skips)
+    return Packed(input, reset, module.input_size, module.batch_first, whole=module._skips)

@@ -82,16 +82,16 @@ def _spoiled(spans: list[Tensor], h: Tensor, flags: Tensor) -> tuple[list[Tensor
 def check_state(module: Any, given: Padded, hx: Any) -> list[Tensor]:
     """[h, c] or [h], from a module's `hx`, or else zeros."""
     cells, H = module.num_layers * (1 + module.bidirectional), module.hidden_size
-    shapes = [(cells, *given.batch, n) for n in [module.proj_size or H, H][: module.gates - 2]]
+    shapes = [(cells, *given.batch, n) for n in [module.proj_size or H, H][: module._gates - 2]]
     if hx is None:
         return [given.data.new_zeros(shape) for shape in shapes]
-    state = named_state("hx", hx, module.gates == 4)
+    state = named_state("hx", hx, module._gates == 4)
     for (name, tensor), shape in zip(state.items(), shapes, strict=True):
         check_type(name, tensor, Tensor)
         check_shape(name, tensor, shape)
     return list(state.values())
 
-# %% ../../nbs/recurrent/21_stack.ipynb #29b11e70
+# %% ../../nbs/recurrent/21_stack.ipynb #5a6c28a6
 def run_stack(
     module: Any,
     parameters: dict[str, Tensor],
@@ -101,17 +101,24 @@ def run_stack(
     hx: Any,
     *,
     dropout: float = 0.0,
+    like_state: bool = False,
     skip_connect: Tensor | None = None,
     hidden_skip: Tensor | None = None,
 ) -> tuple[Any, Any]:
     """The output and the state. `names` has each cell's `parameters`, by a `Layer`'s fields.
 
-    Skips start from `hidden_skip`, or else from h.
+    Skips start from `hidden_skip`, or else from h. With `like_state`, autocast does not make the
+    results narrower than h.
     """
-    lstm, sides, start = module.gates == 4, 1 + module.bidirectional, check_state(module, given, hx)
+    lstm, sides, start = (
+        module._gates == 4,
+        1 + module.bidirectional,
+        check_state(module, given, hx),
+    )
     state = named_state("hx", start if lstm else start[0], lstm)
     far = {} if hidden_skip is None else {"hidden_skip": hidden_skip}
     tensors, dtype = in_working_precision({**parameters, "input": given.data, **state, **far})
+    dtype = torch.promote_types(dtype, start[0].dtype) if like_state else dtype
     check_shape("hidden_skip", hidden_skip, start[0].shape)
     spans, mask, starts = given.spans(tensors["input"]), given.mask, given.reset
     h, *c = [given.sorted(tensors[name]) for name in state]
@@ -124,7 +131,7 @@ def run_stack(
         own: dict[str, Any] = {field: tensors[name] for field, name in names[i].items()}
         own["h"], own["c"], own["mask"] = h[i], c[0][i] if lstm else None, mask
         own["noise_in"], own["noise_hidden"] = noise_in, noise_hidden
-        if module.skips:
+        if module._skips:
             own["hidden_skip"] = tensors["hidden_skip"][i] if far else own["h"]
             own["skip_connect"] = skip_connect
         cells.append(own)

@@ -76,8 +76,8 @@ def _of_one_step(name: str, flags: Any, input: Tensor) -> Any:
 class Variational(nn.Module):
     """Layers of cells with `gates` gates, which see an earlier output too if it `skips`."""
 
-    gates: ClassVar[int]
-    skips: ClassVar[bool]
+    _gates: ClassVar[int]
+    _skips: ClassVar[bool]
     proj_size = 0
 
     def __init__(
@@ -104,11 +104,11 @@ class Variational(nn.Module):
         self.dropout = dropout
         where, sides = {"device": device, "dtype": real_dtype(dtype)}, 1 + bidirectional
         widths = [self.input_size] * sides + [H * sides] * (self.num_layers - 1) * sides
-        K = H * (1 + self.skips)
-        rows = self.gates * sum(inputs + K for inputs in widths)
+        K = H * (1 + self._skips)
+        rows = self._gates * sum(inputs + K for inputs in widths)
         check_total("input_size, hidden_size and num_layers", rows * H)
         for index, inputs in enumerate(widths):
-            self.add_module(f"cell{index}", Cell(self.gates, inputs, K, H, bias, **where))
+            self.add_module(f"cell{index}", Cell(self._gates, inputs, K, H, bias, **where))
         self._held: tuple[int, list[Noise]] | None = None
 
     @property
@@ -138,7 +138,7 @@ class Variational(nn.Module):
     def _draw(self, cells: list[dict[str, Tensor]], batch: tuple[int, ...]) -> list[Noise]:
         rates = list(zip(("w_ih", "w_hh"), self.dropout if self.training else (0, 0), strict=True))
         return [
-            [bernoulli_noise(p, (self.gates, *batch, own[k].shape[1]), own[k]) for k, p in rates]
+            [bernoulli_noise(p, (self._gates, *batch, own[k].shape[1]), own[k]) for k, p in rates]
             for own in cells
         ]
 
@@ -146,7 +146,7 @@ class Variational(nn.Module):
         """Draws the noise that `step` uses from now on. Call it before each batch of sequences."""
         batch_size = check_width("batch_size", batch_size, 0)
         cells = [cell() for cell in self._cells()]
-        rows = self.gates * sum(own["w_ih"].shape[1] + own["w_hh"].shape[1] for own in cells)
+        rows = self._gates * sum(own["w_ih"].shape[1] + own["w_hh"].shape[1] for own in cells)
         check_total("batch_size", rows * batch_size)
         self._held = (batch_size, self._draw(cells, (batch_size,))) if self.training else None
 
@@ -182,7 +182,7 @@ class Variational(nn.Module):
         check_dtypes({"input": input}, REAL_DTYPES)
         if input.dim() not in (1, 2) or input.shape[-1] != self.input_size:
             raise shape_error("input", f"(batch, {self.input_size}) or ({self.input_size},)", input)
-        if self.skips and hidden_skip is None:
+        if self._skips and hidden_skip is None:
             hidden_skip = input.new_zeros(self.num_layers, *input.shape[:-1], self.hidden_size)
         flags = [_of_one_step(k, x, input) for k, x in (("mask", mask), ("reset", reset))]
         given = Padded(input[None], flags[0], flags[1], self.input_size, False)

@@ -7,7 +7,7 @@ __all__ = ['LARGEST_HELD', 'LARGEST_SOLVED', 'COMPLEX_DTYPES', 'check_square', '
            'hermitian_dtype', 'real_of', 'check_eigenvalues', 'check_rank', 'symmetric', 'skewed_entries',
            'check_symmetric']
 
-# %% ../../nbs/spectral/90_arguments.ipynb #f17eca4b
+# %% ../../nbs/spectral/90_arguments.ipynb #d7a3aaa1
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +47,7 @@ def result_dtype(**tensors: Any) -> torch.dtype:
     """The same for a public function, which also takes half precision. Gives its result's dtype."""
     return _check_shapes(after_autocast(tensors))
 
-
+# %% ../../nbs/spectral/90_arguments.ipynb #120a804f
 def check_hermitian(matrix: Tensor, **others: Tensor) -> torch.dtype:
     """`check_square` for an operator that also takes complex matrices."""
     check_dtypes({"matrix": matrix}, FULL_DTYPES + COMPLEX_DTYPES)

@@ -255,7 +255,7 @@ def apply_function(
     values, V = decomposition(M, 0, slack, rounding_of(matrix), needed)
     return rounded(_map(M, values, V, function, eps, k, slack, trusted, power, rtol), dtype)
 
-# %% ../../nbs/spectral/14_functions.ipynb #f5ff8790
+# %% ../../nbs/spectral/14_functions.ipynb #0ba9f68b
 @traceable
 def sqrtm(matrix: Tensor, eps: float = 0.0) -> Tensor:
     """The square root of a semidefinite matrix (..., n, n): V √(max(Λ, 0) + eps) Vᵀ.
@@ -288,7 +288,7 @@ def powm(matrix: Tensor, p: float, eps: float = 0.0, *, rtol: float | None = Non
     """
     return apply_function(matrix, POWER, eps, power=check_finite("p", p), rtol=rtol)
 
-
+# %% ../../nbs/spectral/14_functions.ipynb #cb0d01a5
 @traceable
 def logm(matrix: Tensor, eps: float = 0.0, *, rtol: float | None = None) -> Tensor:
     """The matrix logarithm.

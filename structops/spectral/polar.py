@@ -124,7 +124,7 @@ def orthogonal_factor(A: Tensor, proper: bool, rounding: float) -> tuple[Tensor,
     factors = tall_svd(A.detach(), proper, rounding)
     return _factor(A, *factors, rounding), *factors
 
-# %% ../../nbs/spectral/18_polar.ipynb #2f5415a9
+# %% ../../nbs/spectral/18_polar.ipynb #89639a82
 def _nan_if_reaches(part: Tensor, whole: Tensor, like: Tensor) -> Tensor:
     sizes = [x.detach().abs().amax((-2, -1), keepdim=True) for x in (part, whole)]
     reaches = sizes[0] > math.sqrt(torch.finfo(like.dtype).eps) * sizes[1]
@@ -149,16 +149,17 @@ _kink = register(
 
 
 def _with_kink(P: Tensor, A: Tensor, U: Tensor, S: Tensor, V: Tensor) -> Tensor:
-    if S.shape[-1] <= (square := U.shape == V.shape):
+    spare = 1 if U.shape[-2] == V.shape[-2] else 0  # a square matrix may lack one rank
+    if S.shape[-1] <= spare:
         return P
     tolerance = Rule.of(U, 0).tolerance
-    if is_readable(S) and (S[..., -1 - square] > tolerance * S[..., 0] * U.shape[-2]).all():
+    if is_readable(S) and (S[..., -1 - spare] > tolerance * S[..., 0] * U.shape[-2]).all():
         return P
     with without_autocast([A]):
-        lost = S <= tolerance * singular_scales(U, S, V)
+        lost = S.le(tolerance * singular_scales(U, S, V))
         kept = (U if A.shape[-2] < A.shape[-1] else V) * ~lost[..., None, :]
         null = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device) - kept @ kept.mT
-    return P + _kink(A, null * (lost.sum(-1) > int(square))[..., None, None])  # type: ignore[no-any-return]
+    return P + _kink(A, null * (lost.sum(-1) > spare)[..., None, None])  # type: ignore[no-any-return]
 
 # %% ../../nbs/spectral/18_polar.ipynb #f7be01b4
 class Polar(NamedTuple):

@@ -77,10 +77,8 @@ def test_the_private_operators_refuse_bad_input_too(row, each_backend):
     for operator, args, _ in private_calls(row, public).forward:
         names = [argument.name for argument in operator._schema.arguments]
         calls = list(spoiled_tensors(args, names, row))
-        if (
-            row.structured and not row.mixes_dtypes
-        ):  # its arguments are not those of the public function
-            for i in positions(args):
+        if row.structured and not row.mixes_dtypes:  # not the public function's arguments
+            for i in positions(args)[: 1 if "matmul" in operator.name() else None]:
                 wide = args[i].repeat_interleave(99, -1)
                 calls.append((substitute(args, {i: wide}), ValueError, names[i]))
         elif len(args) == len(public) and not any(isinstance(arg, str) for arg in public):

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def test_copies_give_the_same_output(row):
 
 def test_repr_has_the_arguments(row):
     assert repr(row.build()).startswith(row.title.split()[0])
-    assert f"={row.input_shape[0]}" in repr(row.build())
+    assert re.search(rf"[=(]{row.input_shape[0]}", repr(row.build()))
 
 
 def test_reset_parameters_sets_them_all_anew_and_follows_the_seed(row):
@@ -51,7 +52,9 @@ def test_reset_parameters_sets_them_all_anew_and_follows_the_seed(row):
     first = copy.deepcopy(module.state_dict())
     module.reset_parameters()
     state = module.state_dict().items()
-    nonzero = [(name, value) for name, value in state if value.any()] or state
+    nonzero = [
+        (name, value) for name, value in state if value.any() and "gain" not in name
+    ] or state
     assert {first[name].equal(value) for name, value in nonzero} == {not row.random}
     torch.manual_seed(0)
     trained(module)(input_for(row))

@@ -111,7 +111,9 @@ def test_non_finite_values_flow_as_in_the_derivation(row, dtype, value, largest)
         for a, b in zip(found, expected, strict=True):
             assert a.isfinite().equal(b.isfinite())
             # Whether a complex infinity turns into NaN varies between torch's own operators.
-            if not dtype.is_complex and row.variant != "real pairs":
+            if not (
+                dtype.is_complex or row.variant == "real pairs" or "Infinity" in row.exceptions
+            ):
                 assert a.isnan().equal(b.isnan()) and a.isposinf().equal(b.isposinf())
 
 
@@ -133,6 +135,7 @@ def test_a_nan_stays_within_its_sample(row, largest, each_backend):
         strict=True,
     )
     others = torch.tensor([0, 1, 3, 4], device=row.device)
-    for found, clean, dim in results:
-        assert found.isnan().any()
+    for k, (found, clean, dim) in enumerate(results):
+        if not found.isnan().any():  # a reset can wipe it out
+            assert not as_tuple(row.oracle(*substitute(args, spoiled)))[k].isnan().any()
         assert dim is None or found.index_select(dim, others).equal(clean.index_select(dim, others))

@@ -91,12 +91,40 @@ class WithoutHooks(Parent):
         return self.layer.forward(x)
 
 
+class InAList(Parent):
+    def forward(self, x):
+        return [*self.children()][0].forward(x)  # noqa: RUF015
+
+
+class InTraining(Parent):
+    def forward(self, x):
+        return F.linear(x, self.layer.weight) if self.training else self.layer(x)
+
+
+class Tied(Parent):
+    def forward(self, x):
+        return self.layer(x)
+
+    def decode(self, z):
+        return z @ self.layer.weight
+
+
+class Hidden(Parent):
+    def forward(self, x):
+        return x @ self.layer.get_parameter("weight")
+
+
 class Harmless(Parent):
     def forward(self, x):
         return self.layer(x.to(self.layer.weight))
 
+    def init_weights(self):
+        nn.init.eye_(self.layer.weight)
 
-@pytest.mark.parametrize("kind", [Direct, ByAnotherName, ByHelper, WithoutHooks])
+
+@pytest.mark.parametrize(
+    "kind", [Direct, ByAnotherName, ByHelper, WithoutHooks, InAList, InTraining, Tied]
+)
 @pytest.mark.parametrize("example", [None, torch.ones(6)], ids=["by code", "by example"])
 def test_a_bypassed_layer_is_refused_and_nothing_changes(kind, example):
     model = kind()
@@ -107,10 +135,57 @@ def test_a_bypassed_layer_is_refused_and_nothing_changes(kind, example):
     assert not model.layer._forward_pre_hooks and not model.layer._forward_hooks
 
 
-def test_an_example_clears_a_suspect():
-    with pytest.raises(ValueError, match="pass an example_input"):
-        add_hadamard_rotations(Harmless(), ["layer"])
+def test_an_example_finds_a_hidden_read_and_neither_finds_a_harmless_one():
+    with pytest.raises(ValueError, match="its parent may use its weight"):
+        add_hadamard_rotations(Hidden(), ["layer"], torch.ones(6))
     assert add_hadamard_rotations(Harmless(), ["layer"], torch.ones(6)) == ["layer"]
+
+
+def test_a_resized_head_keeps_its_rotation_and_another_layer_gets_none():
+    model, example = pretrained("Llama")
+    model, plain = copy.deepcopy(model), copy.deepcopy(model.lm_head)
+    expected, size = run(model, example), plain.out_features
+    add_hadamard_rotations(model, ["lm_head"])
+    model.resize_token_embeddings(size + 8, mean_resizing=False)
+    assert_agree(run(model, example)[..., :size], expected, 1e-5)
+    model.lm_head = plain
+    assert_agree(run(model, example), expected, 1e-5)
+
+
+def test_peft_and_rotations_refuse_each_other():
+    import peft
+
+    (first, x), (second, _), config = mlp(), mlp(), peft.LoraConfig(target_modules=["0"])
+    add_hadamard_rotations(first, "all-linear")
+    with pytest.raises(ValueError, match=r"^peft must get a plain layer"):
+        peft.get_peft_model(first, config)
+    with pytest.raises(ValueError, match="its parent may use its weight"):
+        add_hadamard_rotations(peft.get_peft_model(second, config), ["base_layer"], x)
+
+
+def test_training_is_not_lost_by_saving_a_quantised_model(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    (model, x), (base, _) = mlp(), mlp()
+    add_hadamard_rotations(model.requires_grad_(False), "all-linear")
+    trained = copy.deepcopy(model)
+    trained[2].weight.data += 1e-3
+    for each in (model, trained):
+        quantize_(each, Int8WeightOnlyConfig(set_inductor_config=False))
+    with pytest.raises(ValueError, match=r"^model must be saved before .* 2.weight"):
+        structops.save_adapters(trained, tmp_path)
+    structops.save_adapters(model, tmp_path)
+    structops.load_adapters(base, tmp_path)
+    quantize_(base, Int8WeightOnlyConfig(set_inductor_config=False))
+    assert_agree(base(x), model(x), 1e-6)
+
+
+def test_a_process_that_unpickles_it_follows_swaps():
+    add_hadamard_rotations(model := mlp()[0], "all-linear")
+    file = pickle.dumps(model)
+    structops.models.rotated._follow_swaps.cache_clear()
+    pickle.loads(file)
+    assert structops.models.rotated._follow_swaps.cache_info().currsize == 1
 
 
 def test_the_weight_is_folded_and_later_hooks_see_the_rotated_input():
@@ -136,7 +211,7 @@ def test_what_it_refuses():
         (structops.add_butterfly_adapters, "0"),
         (structops.replace_linear, "0"),
     ]:
-        with pytest.raises(ValueError, match="it has an? (Hadamard rotation|adapter)"):
+        with pytest.raises(ValueError, match=r"it has an? (Hadamard rotation|adapter)"):
             change(model, [target])
 
 

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
+import structops
 from structops._bench.recurrent import loop_with_resets
 from structops.nn import GRU, LSTM, VarLSTM
 from structops.recurrent import drop_in
@@ -262,3 +263,25 @@ def test_it_can_be_pruned_and_parametrised_itself():
 def test_bad_settings(name, value, error):
     with pytest.raises(error, match=f"^{name} must .* got "):
         LSTM(**{"input_size": 2, "hidden_size": 3, name: value})
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_packed_call_under_autocast_has_torchs_dtypes(name):
+    x = torch.nn.utils.rnn.pack_sequence([torch.ones(3, 4), torch.ones(2, 4)])
+    with torch.autocast("cpu"):
+        results = [getattr(space, name)(4, 5)(x) for space in (structops.nn, torch.nn)]
+    found, expected = ([y.data.dtype, h[0].dtype] for y, h in results)
+    assert found == expected
+
+
+def test_a_subclass_may_do_what_one_of_torchs_does():
+    x, results = torch.randn(3, 2, 4), []
+    for space in (structops.nn, torch.nn):
+        torch.manual_seed(0)
+        module = space.LSTM(4, 5)
+        module.gates = torch.nn.Tanh()
+        module._flat_weights[1] = module.weight_hh_l0 * 3
+        y, state = module(x)
+        module.check_forward_args(x, state, None)
+        results.append([module.gates(y), *module.permute_hidden(state, torch.tensor([1, 0]))])
+    torch.testing.assert_close(*results)

@@ -38,9 +38,9 @@ def inputs(module, steps=T):
     """An input, with skips if the module takes them; and an initial state."""
     device, count = module.cell0.weight_hh.device, module.num_layers * (1 + module.bidirectional)
     args = [torch.randn(steps, B, INPUTS, device=device, requires_grad=True)]
-    args += [torch.randint(steps + 1, (steps, B), device=device)] * module.skips
+    args += [torch.randint(steps + 1, (steps, B), device=device)] * module._skips
     h, c = torch.randn(2, count, B, H, device=device)
-    return args, (h, c) if module.gates == 4 else h
+    return args, (h, c) if module._gates == 4 else h
 
 
 def with_gradients(module, result, *leaves):
@@ -167,11 +167,11 @@ def test_padding_keeps_the_state_and_its_nan_goes_nowhere(kind, dtype, device):
             with_gradients(module, module(padded, *skips, hx, mask=mask.to(dtype)), padded)
         )
         assert_agree(results[-1], results[0], 0)
-    y, *state = results[0][: module.gates - 1]
+    y, *state = results[0][: module._gates - 1]
     assert y[2, 0, :H].equal(y[1, 0, :H]) and y[2, 0, H:].equal(y[3, 0, H:])
     assert y[:, 1].equal(tree_leaves(hx)[0][2:, 1].flatten().expand(T, -1))
     assert all(a[:, 1].equal(b[:, 1]) for a, b in zip(state, tree_leaves(hx), strict=True))
-    assert not results[0][module.gates - 1][mask == 0].any()
+    assert not results[0][module._gates - 1][mask == 0].any()
 
 
 @each_kind
@@ -249,7 +249,7 @@ def test_p_of_one_drops_everything(kind, device):
     args, hx = inputs(module)
     found = with_gradients(module, module(*args, hx), args[0])
     assert_agree(found[0], blind(*args, hx)[0])
-    assert all(x.isfinite().all() for x in found) and not found[module.gates - 1].any()
+    assert all(x.isfinite().all() for x in found) and not found[module._gates - 1].any()
 
 
 @each_kind
@@ -281,7 +281,7 @@ def test_a_skip_out_of_range(steps, bidirectional, each_backend):
 @each_kind
 def test_the_checkpoint_and_the_start(kind):
     module = kind(300, 100, **DEEP)
-    G, K = module.gates, 200 if module.skips else 100
+    G, K = module._gates, 200 if module._skips else 100
     for i, width in enumerate([300, 300, 200, 200]):
         cell = dict(module.get_submodule(f"cell{i}").named_parameters())
         shapes = {"weight_ih": (G, width, 100), "weight_hh": (G, K, 100)}

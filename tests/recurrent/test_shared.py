@@ -56,7 +56,7 @@ def test_a_cell_with_an_expanded_input(dtype, each_backend):
 @pytest.mark.parametrize("own", [(1, 256), pytest.param((16, 1), marks=pytest.mark.full)], ids=str)
 def test_a_module_with_an_expanded_input(kind, own, each_backend):
     module, x = kind(INPUTS, H, bidirectional=True), torch.randn(*own, INPUTS) / 8
-    skips, mask = [torch.randint(17, (16, 256))] * kind.skips, torch.rand(16, 256) < 0.8
+    skips, mask = [torch.randint(17, (16, 256))] * kind._skips, torch.rand(16, 256) < 0.8
 
     def run(x, *_):
         output, state = module(x, *skips, mask=mask)

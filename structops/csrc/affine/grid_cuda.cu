@@ -68,7 +68,6 @@ struct Reduce {
     }
 #pragma unroll
     for (int e = 0; e < kEntries; ++e) {
-#pragma unroll
       sums[e] = warp_sum(sums[e]);
       if (lane == 0) totals.add(warp.remainder, warp.quotient, e, scale * sums[e]);
     }

@@ -34,7 +34,6 @@ struct Score {
 #pragma unroll 4
       for (int64_t e = lane; e < job.width; e += kWarp) sum += x[e] * T(row[e]);
     });
-#pragma unroll
     sum = warp_sum(sum);
     if (lane == 0) scores[pick] = sum;
   }

@@ -201,7 +201,6 @@ struct Move {
     for (int e = 0; e < 12; ++e) {
       const int a = e / 4, b = e % 4;
       T sum = sums[a][b];
-#pragma unroll
       sum = warp_sum(sum);
       if (thread % kWarp || a >= warp.axes || (b == 2 && warp.axes == 2)) continue;
       const T entry = b < 3 ? warp.in_pixels(sum, a, b % 3) : sum * warp.unit(a);

@@ -49,7 +49,7 @@ struct WarpRow {
 };
 
 template <class T, class Job>
-__global__ void __launch_bounds__(kWarp) row_kernel(Job job, int64_t rows) {
+__global__ void __launch_bounds__(kWarp, 1) row_kernel(Job job, int64_t rows) {
   for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) job(row, WarpRow<T>{job.width});
 }
 
