@@ -78,6 +78,28 @@ def _deterministic_scores(device: str, V: int) -> Contenders:
     return {"structops": partial(run, "native"), "derivation": partial(run, "torch")}
 
 
+def _negatives(device: str, N: int, k: int, E: int, V: int) -> Contenders:
+    """`plain` is given its draws, and shares them too."""
+    counts, x = 1 / torch.arange(1.0, V + 1), Source(device=device).randn(N, E).requires_grad_()
+    target, noise = torch.multinomial(counts, N + k, replacement=True).to(device).split([N, k])
+    options: Any = {"num_samples": k, "loss": "sampled_softmax", "device": device}
+    ours = structops.nn.SampledOutput(E, counts, shared_samples=True, **options)
+    each = structops.nn.SampledOutput(E, counts, **options)
+    W, b, log_q = ours.linear.weight, ours.linear.bias, (counts / counts.sum()).log().to(device)
+
+    def plain(x: Tensor, target: Tensor) -> Tensor:
+        words = torch.cat([target, noise])
+        (own, shared), z = F.embedding(words, W).split([N, k]), b[words] - log_q[words]
+        scores = [(x * own).sum(1, keepdim=True) + z[:N, None], F.linear(x, shared, z[N:])]
+        return F.cross_entropy(torch.cat(scores, 1), torch.zeros_like(target))
+
+    def step(loss: Any, linear: Any) -> Any:
+        return torch.autograd.grad(loss(x, target), [x, linear.weight, linear.bias])
+
+    losses = {"structops": (ours, ours), "per position": (each, each), "plain": (plain, ours)}
+    return {name: partial(step, loss, owner.linear) for name, (loss, owner) in losses.items()}
+
+
 def _losses(device: str, name: str) -> Contenders:
     args = Source(device=device).randn(2, 2048, 101).unbind()
     return {"structops": work(TRAINING, getattr(structops, name), *args), "clone": args[0].clone}
@@ -124,6 +146,9 @@ def cases(device: str) -> list[Case]:
         table = f"index_linear, deterministic, {TRAINING}"
         make = partial(_deterministic_scores, device, words)
         found.append(case(table, f"V = {words:,}", make, ("derivation",)))
+    for sizes in ((2048, 100, 256, 50_000), (4096, 1024, 128, 100_000)):
+        table = f"SampledOutput with shared samples, (N, k, E, V), {TRAINING}"
+        found.append(case(table, str(sizes), partial(_negatives, device, *sizes), rounds=7))
     for name in ("nce_loss", "sampled_softmax_loss"):
         table = f"Sampled losses, (2048, 101), {TRAINING}"
         found.append(case(table, name, partial(_losses, device, name)))

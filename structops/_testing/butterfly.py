@@ -17,6 +17,7 @@ import structops
 from structops import transforms
 from structops._testing.rows import REAL, Arguments, BadCall, ModuleRow, Row, Source, with_backward
 from structops.butterfly.hadamard import walsh_hadamard
+from structops.butterfly.linear import butterfly_linear
 from structops.butterfly.rotation import hartley_matrix, odd_part, rotate
 from structops.runtime.arguments import check_integer, check_type
 from structops.runtime.rules import as_tuple, from_tuple
@@ -91,6 +92,32 @@ def _multiply_sample(source: Source) -> Arguments:
     twiddle = source.randn(nstack, nblocks, n.bit_length() - 1, n // 2, 2, 2, scale=0.5**0.5)
     x = source.data(*source.batch, source.pick([1, nstack]), source.pick([n, n - 1, n // 2 + 1]))
     return twiddle, x, source.pick([True, False]), source.pick([None, n - 1, n // 2 + 1])
+
+
+def _linear(
+    twiddle: Tensor, input: Tensor, bias: Tensor | None, increasing_stride: bool, output_size: int
+) -> Any:
+    return butterfly_linear(twiddle, input, bias, increasing_stride, output_size)
+
+
+def _linear_oracle(twiddle: Tensor, x: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    y = _multiply_oracle(twiddle, x[..., None, :], *options)[..., 0, :]
+    return y if bias is None else y + bias
+
+
+def _linear_sample(source: Source) -> Arguments:
+    twiddle, x, increasing, size = _multiply_sample(source)
+    size = size or 2 * twiddle.shape[3]
+    bias = source.pick([None, source.data(size)])
+    return twiddle[:1].clone(), x[..., 0, :].contiguous(), bias, increasing, size
+
+
+def _linear_bad(source: Source) -> list[BadCall]:
+    good = source.randn(1, 1, 3, 4, 2, 2), source.randn(5, 8), source.randn(8), True, 8
+    wrong = [(0, "twiddle", good[0][0]), (0, "twiddle", good[0].repeat(2, 1, 1, 1, 1, 1))]
+    wrong += [(1, "input", good[1][0, 0]), (1, "input", source.randn(9)), (2, "bias", good[1])]
+    calls = [BadCall((*good[:i], x, *good[i + 1 :]), ValueError, name) for i, name, x in wrong]
+    return [*calls, BadCall((*good[:2], None, True, 9), ValueError, "output_size")]
 
 
 def _tied_sample(source: Source) -> Arguments:
@@ -414,6 +441,19 @@ OPERATORS = [
             )
         },
         peer=two_products,
+    ),
+    Row(
+        "nn.Butterfly",
+        "butterfly",
+        _linear,
+        _linear_sample,
+        _linear_oracle,
+        _linear_bad,
+        batch_dims=lambda *_: (None, 0, None, None, None),
+        kernels=("butterfly_linear", "butterfly_linear_vjp"),
+        multiply_adds={
+            "butterfly_linear": lambda twiddle, input: _chain_work(twiddle, input[..., None, :])
+        },
     ),
     Row(
         "nn.HadamardRotation",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slices', 'scores', 'scores_backward', 'index_linear', 'IndexLinear']
 
-# %% ../../nbs/affine/12_indexed.ipynb #670c1bf3
+# %% ../../nbs/affine/12_indexed.ipynb #fbf0c7b5
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,7 @@ from structops.runtime.precision import (
     widened,
 )
 from ..runtime.register import register
-from ..runtime.rules import Gradients, Spec
+from ..runtime.rules import Gradients, Spec, without_autocast
 from ..runtime.sharing import rows_of, unexpanded, written_out
 from ..runtime.traceable import leaf, traceable
 
@@ -196,7 +196,24 @@ def index_linear(
             score = _by_product
     return written_out(rounded(score(x, weight, bias, j), dtype), (*batch, j.shape[-1]))
 
-# %% ../../nbs/affine/12_indexed.ipynb #83312147
+# %% ../../nbs/affine/12_indexed.ipynb #16a74e37
+def _own_and_shared(
+    x: Tensor, W: Tensor, b: Tensor | None, words: Tensor, shift: Tensor, sparse: bool
+) -> Tensor:
+    """The scores (N, 1 + k) of `x` (N, E), less `shift`, for N + k `words`."""
+    if not sparse:
+        W, b = widened(W) if W.requires_grad else W, None if b is None else widened(b)
+    rows, biases = _cut_down(W, b, words, sparse)
+    sizes = [x.shape[0], words.shape[0] - x.shape[0]]
+    biases = -shift if biases is None else biases - shift
+    x, (W_own, W_all), (b_own, b_all) = (
+        widened(x),
+        *(widened(y).split(sizes) for y in (rows, biases)),
+    )
+    with without_autocast([x]):
+        return torch.cat([((x * W_own).sum(1) + b_own)[:, None], F.linear(x, W_all, b_all)], 1)
+
+# %% ../../nbs/affine/12_indexed.ipynb #59419d12
 @leaf()
 class IndexLinear(nn.Linear):
     """An `nn.Linear`, with the same checkpoint, that can compute only some of its outputs.
@@ -225,8 +242,12 @@ class IndexLinear(nn.Linear):
         super().__init__(E, V, bias, device, real_dtype(dtype))
         self.sparse = sparse
 
-    def forward(self, input: Tensor, indices: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, indices: Tensor | None = None, *, _shift: Tensor | None = None
+    ) -> Tensor:
         """The outputs at `indices` (..., K), or all of them."""
+        if indices is not None and _shift is not None:
+            return _own_and_shared(input, self.weight, self.bias, indices, _shift, self.sparse)
         if indices is not None:
             return index_linear(input, self.weight, self.bias, indices, sparse=self.sparse)
         try:

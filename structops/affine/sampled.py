@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['floored_logs', 'share_edges', 'draw_words', 'log_probability', 'sampled_losses', 'exact_losses', 'SampledOutput']
 
-# %% ../../nbs/affine/20_sampled.ipynb #c7058d8a
+# %% ../../nbs/affine/20_sampled.ipynb #519fd1d2
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +24,7 @@ from structops.runtime.arguments import (
     check_indices,
     check_integer,
     check_shape,
+    check_type,
     check_width,
     is_readable,
     shape_error,
@@ -72,14 +73,21 @@ def log_probability(edges: Tensor, words: Tensor, dtype: torch.dtype) -> Tensor:
     """ln q of these words."""
     return ((rows_of(edges, words + 1) - rows_of(edges, words)).to(dtype) / _TICKETS).log()
 
-# %% ../../nbs/affine/20_sampled.ipynb #9c77b21f
+# %% ../../nbs/affine/20_sampled.ipynb #bd54ebc8
 def sampled_losses(
-    linear: IndexLinear, hidden: Tensor, target: Tensor, edges: Tensor, k: int, loss: str
+    linear: IndexLinear, hidden: Tensor, target: Tensor, edges: Tensor, noise: Tensor, loss: str
 ) -> Tensor:
-    """The sampled `loss` (N,) of `hidden` (N, E) and `target` (N,)."""
-    words = torch.cat([target[:, None], draw_words(edges, (target.shape[0], k))], 1)
-    scores = widened(linear(hidden, words))
-    log_noise = log_probability(edges, words, scores.dtype)
+    """The sampled `loss` (N,) of `hidden` (N, E), `target` (N,), and `noise` (N, k) or (k,)."""
+    if noise.dim() == 2:
+        words = torch.cat([target[:, None], noise], 1)
+        scores = widened(linear(hidden, words))
+        log_noise = log_probability(edges, words, scores.dtype)
+    else:  # ln q goes into the biases, which spares passes over the scores
+        words, like = torch.cat([target, noise]), widened(hidden[:0])
+        scores = linear(hidden, words, _shift=log_probability(edges, words, like.dtype))
+        log_noise = scores.new_zeros(1)
+        if loss == "sampled_softmax":
+            return -scores.log_softmax(1)[:, 0]
     if loss == "sampled_softmax":
         return sampled_softmax_loss(scores, log_noise, reduction="none")
     return nce_loss(scores, log_noise, log_norm=math.log(linear.out_features), reduction="none")
@@ -137,7 +145,7 @@ def _from_edges(edges: Tensor) -> Tensor:
     """The log counts of a checkpoint that holds `share_edges` in their place."""
     return floored_logs(precise(edges.diff()))
 
-# %% ../../nbs/affine/20_sampled.ipynb #9dc71a02
+# %% ../../nbs/affine/20_sampled.ipynb #2f87ca27
 @leaf()
 class SampledOutput(nn.Module):
     """An output layer over `len(counts)` words, with its loss.
@@ -145,6 +153,7 @@ class SampledOutput(nn.Module):
     In training, each position's target is scored against `num_samples` words of its own, drawn in
     proportion to `counts`, which may have any scale. A count of zero stands for the least positive
     one, or for less if the zeros together would then outweigh all the rest.
+    With `shared_samples`, one set of words serves the whole batch, which is much faster.
     `ignore_index` is never drawn. A draw that hits the target is kept. `loss` is "nce",
     with a `log_norm` of ln V, or "sampled_softmax". In evaluation the loss is the exact
     cross-entropy. `num_samples` is at most 2^28, and the other limits are `IndexLinear`'s.
@@ -154,6 +163,7 @@ class SampledOutput(nn.Module):
     """
 
     log_counts: Tensor
+    shared_samples = False
     _known: tuple[Tensor, int, Tensor] | None = None  # log counts, ignore_index and their edges
 
     def __init__(
@@ -165,6 +175,7 @@ class SampledOutput(nn.Module):
         loss: str = "nce",
         ignore_index: int = -100,
         sparse: bool = False,
+        shared_samples: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -172,6 +183,8 @@ class SampledOutput(nn.Module):
         check_choice("loss", loss, ("nce", "sampled_softmax"))
         self.loss, self.num_samples = loss, check_width("num_samples", num_samples)
         self.ignore_index = check_integer("ignore_index", ignore_index)
+        check_type("shared_samples", shared_samples, bool)
+        self.shared_samples = shared_samples
         counts = _checked_counts(counts)
         V = len(counts)
         if V == 1 and self.ignore_index == 0:
@@ -220,7 +233,9 @@ class SampledOutput(nn.Module):
         dtype = after_autocast({"hidden": hidden})["hidden"].dtype
         hidden = hidden.reshape(-1, E).where(counted[:, None], 0)
         if self.training:
-            losses = sampled_losses(linear, hidden, target, self.edges, self.num_samples, self.loss)
+            edges, batch = self.edges, () if self.shared_samples else target.shape
+            noise = draw_words(edges, (*batch, self.num_samples))
+            losses = sampled_losses(linear, hidden, target, edges, noise, self.loss)
         else:
             losses = exact_losses(linear, hidden, target)
         return rounded(losses.where(counted, 0).sum() / counted.sum().clamp(min=1), dtype)
@@ -254,6 +269,6 @@ class SampledOutput(nn.Module):
         super().__setstate__(state)
 
     def extra_repr(self) -> str:
-        return (
-            f"num_samples={self.num_samples}, loss={self.loss!r}, ignore_index={self.ignore_index}"
-        )
+        text = f"num_samples={self.num_samples}, loss={self.loss!r}"
+        text += f", ignore_index={self.ignore_index}"
+        return text + ", shared_samples=True" * self.shared_samples

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Butterfly']
 
-# %% ../../nbs/butterfly/20_layer.ipynb #f390981f
+# %% ../../nbs/butterfly/20_layer.ipynb #1d9d1d7c
 import math
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from .from_dense import factorise
 from .init import check_init, init_twiddle_
+from .linear import butterfly_linear
 from .multiply import butterfly_multiply, check_nblocks
 from ..runtime.arguments import check_features, check_total, check_type, check_width
 from ..runtime.computed import computed_weight
@@ -28,6 +29,13 @@ def _times(layer: "Butterfly", twiddle: Tensor, x: Tensor) -> Tensor:
     kept = min(layer.n, layer.out_features)
     y = butterfly_multiply(twiddle, x.unsqueeze(-2), layer.increasing_stride, kept).flatten(-2)
     return y if y.shape[-1] == layer.out_features else y[..., : layer.out_features]
+
+# %% ../../nbs/butterfly/20_layer.ipynb #a7f4758b
+def _is_one_product(layer: "Butterfly", twiddle: Tensor, x: Tensor, bias: Tensor | None) -> bool:
+    check_features(x, layer.in_features)
+    alike = x.dtype.is_complex == twiddle.dtype.is_complex
+    alike = alike and (bias is None or bias.dtype == twiddle.dtype)
+    return layer.nstack == 1 and alike and unexpanded(x, 1) is x
 
 # %% ../../nbs/butterfly/20_layer.ipynb #9bdd5430
 def _times_transpose(layer: "Butterfly", twiddle: Tensor, x: Tensor) -> Tensor:
@@ -45,7 +53,7 @@ def _dense(layer: "Butterfly", twiddle: Tensor) -> Tensor:
         return _times_transpose(layer, twiddle, identity)
     return _times(layer, twiddle, identity).T.contiguous()
 
-# %% ../../nbs/butterfly/20_layer.ipynb #7141952d
+# %% ../../nbs/butterfly/20_layer.ipynb #6a4febaa
 @leaf("to_dense")
 class Butterfly(KeepsComplex):
     """A linear layer whose matrix is a stack of butterflies.
@@ -125,10 +133,13 @@ class Butterfly(KeepsComplex):
 
     def forward(self, input: Tensor, transpose: bool = False, conjugate: bool = False) -> Tensor:
         """Multiplies by the matrix, transposed or conjugated if asked; then adds the bias."""
-        check_type("transpose", transpose, bool)
-        check_type("conjugate", conjugate, bool)
         twiddle: Tensor = self.twiddle
         bias = self.bias
+        if transpose is conjugate is False and _is_one_product(self, twiddle, input, bias):
+            args = twiddle, input, bias, self.increasing_stride, self.out_features
+            return butterfly_linear(*args)  # type: ignore[no-any-return]
+        check_type("transpose", transpose, bool)
+        check_type("conjugate", conjugate, bool)
         if transpose and bias is not None and self.in_features != self.out_features:
             raise ValueError(
                 f"transpose=True gives {self.in_features} outputs, which the bias of "

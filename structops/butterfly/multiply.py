@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['as_diagonals', 'as_matrices', 'step', 'check_nblocks', 'strides', 'multiply', 'levels', 'step_backward',
-           'chain_backward', 'multiply_backward', 'butterfly_multiply']
+           'chain_backward', 'multiply_backward', 'check_twiddle', 'butterfly_multiply']
 
 # %% ../../nbs/butterfly/11_multiply.ipynb #cb39bb88
 import math
@@ -128,13 +128,18 @@ def multiply_backward(
     d_twiddle = torch.stack(d_matrices, 1).reshape(twiddle.shape) if needs[0] else None
     return d_twiddle, d_x[..., :m] if needs[1] else None
 
-# %% ../../nbs/butterfly/11_multiply.ipynb #a7ab6fae
-def _product_shape(twiddle: Tensor, input: Tensor, output_size: int | None) -> tuple[int, ...]:
+# %% ../../nbs/butterfly/11_multiply.ipynb #cfded1a9
+def check_twiddle(twiddle: Tensor) -> int:
+    """n."""
     nstack, nblocks, log_n, pairs, rows, columns = twiddle.shape if twiddle.dim() == 6 else (0,) * 6
-    n, shape = 2 * pairs, input.shape
-    empty = nstack < 1 or nblocks < 1
+    n, empty = 2 * pairs, nstack < 1 or nblocks < 1
     if empty or not 0 < log_n < 63 or n != 2**log_n or rows != 2 or columns != 2:
         raise shape_error("twiddle", "(nstack ≥ 1, nblocks ≥ 1, log n, n / 2, 2, 2)", twiddle)
+    return n
+
+# %% ../../nbs/butterfly/11_multiply.ipynb #15fd4ffa
+def _product_shape(twiddle: Tensor, input: Tensor, output_size: int | None) -> tuple[int, ...]:
+    n, nstack, shape = check_twiddle(twiddle), twiddle.shape[0], input.shape
     if len(shape) < 2 or shape[-1] > n or shape[-2] not in (1, nstack):
         stacks = "1" if nstack == 1 else f"{nstack} or 1"
         raise shape_error("input", f"(..., {stacks}, m ≤ {n})", input)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/internals/22_register.ipynb #be8b67ea
+# %% ../../nbs/internals/22_register.ipynb #b0ba5884
 import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from operator import contains
 from typing import Any, Literal
 
@@ -20,12 +21,13 @@ from torch.autograd import forward_ad
 from .arguments import as_float, check_integer, check_type
 from .backends import Kernels, backend, current_backend
 from structops.runtime.internals import (
+    at_most_autocast,
     autocast_device,
     below_autograd,
     in_forward_mode,
     in_onnx_export,
     in_transform,
-    nothing_intercepts,
+    no_autocast,
 )
 from .rules import Gradients, Rules, Spec, as_tuple, from_tuple
 
@@ -37,7 +39,7 @@ _PLAIN_TYPES |= {f"{kind}?": (*types, type(None)) for kind, types in _PLAIN_TYPE
 _AUTOCAST_DEVICES = "CPU", "CUDA", "MPS", "XPU", "HPU", "IPU", "XLA", "MTIA", "MAIA", "PrivateUse1"
 _LIBRARIES: list[torch.library.Library] = []  # a registration ends when its library is collected
 
-# %% ../../nbs/internals/22_register.ipynb #1a916e51
+# %% ../../nbs/internals/22_register.ipynb #092bca53
 class Operator:
     """A registered operator. Call it with all its `arguments`, by position."""
 
@@ -79,9 +81,10 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if not torch.compiler.is_compiling() and self._is_plain(args):
             try:
-                if self._wants_gradient(args):
-                    return _HandDerived.apply((self, True), *args)
-                return self.below_autograd(args, plain=True)
+                if not (device := autocast_device(args)):
+                    return self._directly(args)
+                with no_autocast():
+                    return self._directly(self._cast(args, device))
             except (RuntimeError, ValueError):
                 self._check_types(args)
                 raise
@@ -89,6 +92,11 @@ class Operator:
         if in_onnx_export() and not autocast_device(args):
             return self._for_onnx(args)
         return self.op(*args)
+
+    def _directly(self, args: Sequence[Any]) -> Any:
+        if self._wants_gradient(args):
+            return _HandDerived.apply((self, True), *args)
+        return self.below_autograd(args, plain=True)
 
     def _for_onnx(self, args: Sequence[Any]) -> Any:
         """The results, contiguous as a kernel's are."""
@@ -113,7 +121,7 @@ class Operator:
                 as_float(name, value)
 
     def _is_plain(self, args: tuple[Any, ...]) -> bool:
-        return all(map(contains, self.plain_types, map(type, args))) and nothing_intercepts(args)
+        return all(map(contains, self.plain_types, map(type, args))) and at_most_autocast(args)
 
     def _wants_gradient(self, args: Sequence[Any]) -> bool:
         if torch.is_grad_enabled():
@@ -125,17 +133,19 @@ class Operator:
     def _transformed(self, *args: Any) -> Any:
         return self._autocast(*args) if autocast_device(args) else self.rules.differentiable(args)
 
+    def _cast(self, args: Sequence[Any], device: str) -> list[Any]:
+        dtype = torch.get_autocast_dtype(device) if self.autocast == "product" else torch.float32
+        cast = list(args)
+        for i in self.rules.tensors if self.autocast else ():
+            if (x := args[i]) is not None and x.is_floating_point() and x.dtype != torch.float64:
+                cast[i] = x.to(dtype)
+        return cast
+
     def _autocast(self, *args: Any) -> Any:
         devices = (autocast_device([arg]) for arg in args if isinstance(arg, Tensor))
         device = next(filter(None, devices))
-        dtype = torch.get_autocast_dtype(device) if self.autocast == "product" else torch.float32
-
-        def cast(arg: Any) -> Any:
-            eligible = self.autocast and isinstance(arg, Tensor) and arg.is_floating_point()
-            return arg.to(dtype) if eligible and arg.dtype != torch.float64 else arg
-
         with torch.autocast(device, enabled=False):
-            return self.op(*map(cast, args))
+            return self.op(*self._cast(args, device))
 
     def _autograd(self, *args: Any) -> Any:
         if in_onnx_export():  # of a graph that already holds the operator
@@ -157,7 +167,16 @@ class Operator:
         with below_autograd():
             return self.op(*args)
 
-# %% ../../nbs/internals/22_register.ipynb #38705023
+# %% ../../nbs/internals/22_register.ipynb #612d8e92
+_ABSENT, _PLAIN = {type(None)}, {Tensor}
+
+
+@cache
+def _needs(rules: Rules, wanted: tuple[bool, ...]) -> tuple[tuple[bool, ...], int]:
+    needs = rules.needs(wanted)
+    return needs, sum(need << i for i, need in enumerate(needs))
+
+
 class _HandDerived(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Operator, bool], *args: Any) -> Any:
@@ -172,16 +191,17 @@ class _HandDerived(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         operator: Operator = ctx.operator
         rules, k = operator.rules, operator.kernels
-        kinds = set(map(type, grads)) - {type(None)}
+        kinds, wanted = set(map(type, grads)) - _ABSENT, ctx.needs_input_grad
         if not kinds:
-            return (None,) * len(ctx.needs_input_grad)
-        (args, outputs), needs = rules.restore(ctx), rules.needs(ctx)
-        values = (*grads, *args, *outputs, sum([need << i for i, need in enumerate(needs)]))
-        plain = ctx.plain and kinds == {Tensor} and nothing_intercepts(values)
+            return (None,) * len(wanted)
+        (args, outputs), (needs, bits) = rules.restore(ctx), _needs(rules, wanted)
+        values = (*grads, *args, *outputs, bits)
+        plain = ctx.plain and kinds == _PLAIN and at_most_autocast(values)
         watched = not plain and (in_transform() or in_forward_mode())
         if rules.backward is None or torch.is_grad_enabled() or watched:
             return rules.for_each_input(rules.gradients(grads, args, outputs, needs), len(args))
-        found = k.shortcut(k.vjp_name, values, args, ctx.backend) if plain else None
+        with no_autocast():
+            found = k.shortcut(k.vjp_name, values, args, ctx.backend) if plain else None
         if found is None:
             with backend(ctx.backend):
                 found = operator.vjp(*values)

@@ -45,7 +45,7 @@ def _in_full_precision(rule: Callable[..., Any], args: Sequence[Any], **options:
     with without_autocast(args):
         return as_tuple(rule(*wide, **options))
 
-# %% ../../nbs/internals/20_rules.ipynb #58ecd8a2
+# %% ../../nbs/internals/20_rules.ipynb #1baa1b4c
 @dataclass(frozen=True, eq=False)
 class Rules:
     """An operator in pure torch. `tensors` are the positions of its tensor arguments.
@@ -115,11 +115,10 @@ class Rules:
         ctx.rules = self
         if isinstance(result, tuple):
             ctx.set_materialize_grads(False)
-        ctx.options = [None if i in self.tensors else arg for i, arg in enumerate(args)]
-        saved = [
-            args[i].new_zeros(()).expand_as(args[i]) if i in self.shape_only else args[i]
-            for i in self.tensors
-        ]
+        ctx.options, saved = (options := list(args)), []
+        for i in self.tensors:
+            x, options[i] = args[i], None
+            saved.append(x.new_zeros(()).expand_as(x) if i in self.shape_only else x)
         if self.saves_outputs:
             saved += as_tuple(result)
         ctx.save_for_backward(*saved)
@@ -132,11 +131,9 @@ class Rules:
             args[i] = tensor
         return args, list(saved[len(self.tensors) :])
 
-    def needs(self, ctx: Any) -> list[bool]:
-        """Which gradients are wanted, of a function whose first argument is not the operator's."""
-        return [
-            ctx.needs_input_grad[1 + i] and i not in self.non_differentiable for i in self.tensors
-        ]
+    def needs(self, wanted: Sequence[bool]) -> tuple[bool, ...]:
+        """From `needs_input_grad` of a function whose first argument is not the operator's."""
+        return tuple(wanted[1 + i] and i not in self.non_differentiable for i in self.tensors)
 
     def for_each_input(self, gradients: Gradients, count: int) -> Gradients:
         """The gradients as such a function returns them, if the operator has `count` arguments."""
@@ -160,7 +157,7 @@ if not hasattr(torch.ops.structops, "primal"):  # this notebook runs after its o
         "structops::primal", lambda _, dims, x: (_primal(x), dims[0]), lib=_LIBRARY
     )
 
-# %% ../../nbs/internals/20_rules.ipynb #d537cfa8
+# %% ../../nbs/internals/20_rules.ipynb #a5c64555
 class _OwnRules(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -179,7 +176,7 @@ class _OwnRules(torch.autograd.Function):
         rules: Rules = ctx.rules
         args, outputs = rules.restore(ctx)
         return rules.for_each_input(
-            rules.gradients(grads, args, outputs, rules.needs(ctx)), len(args)
+            rules.gradients(grads, args, outputs, rules.needs(ctx.needs_input_grad)), len(args)
         )
 
     @staticmethod

@@ -3,6 +3,8 @@
 // nbs/butterfly/13_intermediates.ipynb.
 #pragma once
 
+#include <numeric>
+
 #include "butterfly/kernels.h"
 #include "common/binding/operator.h"
 
@@ -142,6 +144,57 @@ Gradients untied_backward(Tensor grad, Tensor twiddle, Tensor input, bool increa
 STRUCTOPS_BIND(untied_backward, "butterfly_multiply_vjp",
                "(Tensor grad, Tensor twiddle, Tensor input, bool increasing_stride, int? "
                "output_size, int needs, bool deterministic) -> (Tensor?, Tensor?)");
+
+// The shape of the product by a single stack, which has no dimension for it.
+Shape linear_shape(const Twiddle& twiddle, const Tensor& input, const Optional& bias, int64_t size) {
+  STRUCTOPS_REQUIRE(twiddle.chain.nstack == 1 && input.dim() > 0 && input.size(-1) <= twiddle.n);
+  if (bias) require_alike(*bias, input, {size});
+  return ending(shape_of(input), 1, {twiddle.output_length(size)});
+}
+
+Tensor linear(Tensor weights, Tensor input, Optional bias, bool increasing_stride, int64_t size) {
+  require_alike(weights, input);
+  const Device device(input);
+  const Twiddle twiddle(weights, false, increasing_stride);
+  const Tensor output = empty(linear_shape(twiddle, input, bias, size), twiddle.type, input);
+  if (output.numel() == 0) return output;
+  multiply(twiddle.chain, rows_of(readable(input, false), false), rows_of(output, false),
+           device.executor());
+  return bias ? torch::stable::subtract(output, *bias, -1) : output;  // the stable ABI has no add
+}
+STRUCTOPS_BIND(linear, "butterfly_linear",
+               "(Tensor twiddle, Tensor input, Tensor? bias, bool increasing_stride, int "
+               "output_size) -> Tensor");
+
+std::tuple<Gradient, Gradient, Gradient> linear_backward(Tensor grad, Tensor weights, Tensor input,
+                                                         Optional bias, bool increasing_stride,
+                                                         int64_t size, int64_t needs, bool deterministic) {
+  require_alike(weights, input);
+  const Device device(input, deterministic);
+  const Twiddle twiddle(weights, false, increasing_stride);
+  require_alike(grad, input, linear_shape(twiddle, input, bias, size));
+  Gradient d_twiddle, d_input, d_bias;
+  if (needs & 1) d_twiddle = empty(shape_of(weights), twiddle.values.scalar_type(), input);
+  if (needs & 2) d_input = empty(shape_of(input), twiddle.type, input);
+  if (input.numel() > 0 && needs & 3) {
+    multiply_backward(twiddle.chain, rows_of(readable(input, false), false),
+                      rows_of(readable(grad, false), false),
+                      d_twiddle ? d_twiddle->mutable_data_ptr() : nullptr,
+                      d_input ? rows_of(*d_input, false) : Rows{}, device.executor());
+  } else if (d_twiddle) {
+    torch::stable::zero_(*d_twiddle);
+  }
+  if (d_twiddle) d_twiddle = contiguous_as(*d_twiddle, twiddle.type);
+  if (bias && needs & 4) {
+    Shape batch(grad.dim() - 1);
+    std::iota(batch.begin(), batch.end(), 0);
+    d_bias = batch.empty() ? copy_as(grad, twiddle.type) : torch::stable::sum(grad, batch, false, twiddle.type);
+  }
+  return {d_twiddle, d_input, d_bias};
+}
+STRUCTOPS_BIND(linear_backward, "butterfly_linear_vjp",
+               "(Tensor grad, Tensor twiddle, Tensor input, Tensor? bias, bool increasing_stride, "
+               "int output_size, int needs, bool deterministic) -> (Tensor?, Tensor?, Tensor?)");
 
 Tensor tied(Tensor twiddle, Tensor input, bool increasing_stride) {
   return chain_forward(twiddle, input, true, increasing_stride, std::nullopt);

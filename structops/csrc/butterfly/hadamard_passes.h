@@ -1,7 +1,7 @@
 // The Walsh-Hadamard transform of numbers in a CPU's cache.
 //
-// The data is one flat array, so short rows share vectors with no special case. A pass holds eight
-// vectors in registers and serves three bits of the index. The first also serves the bits that
+// The data is one flat array, so short rows share vectors with no special case. A pass holds up to 8
+// or 16 vectors in registers, and serves 3 or 4 bits of the index. The first also serves the bits that
 // count lanes, by shuffles. Long rows are finished piece by piece, each while it is in cache.
 //
 // Derived in nbs/butterfly/14_hadamard.ipynb.
@@ -12,7 +12,7 @@
 
 namespace structops::butterfly {
 
-constexpr int kPassBits = 3, kCachedBits = 12;
+constexpr int kPassBits = kMasks ? 4 : 3, kCachedBits = 12;
 
 template <int Bit>
 constexpr int partner(int lane) {
@@ -47,7 +47,7 @@ class WalshHadamard {
       return all ? pass<kAllLanes>(end - kLaneBits, kLaneBits, from, to, count)
                  : pass<kSomeLanes>(end - kLaneBits, kLaneBits, from, to, count);
     }
-    const int bits = (end - kLaneBits - 1) % kPassBits + 1, first = end - bits;
+    const int left = end - kLaneBits, bits = left / ceil_div(left, kPassBits), first = end - bits;
     const int64_t piece = first < kCachedBits ? count : int64_t{1} << first;
     for (int64_t i = 0; i < count; i += piece) below(first, from + i, to + i, piece);
     pass<kLater>(bits, first, to, to, count);
@@ -87,19 +87,19 @@ class WalshHadamard {
     for (int64_t group = 0; group < count; group += kHeld * stride) {
       for (int64_t i = group; i < group + stride; i += kLanes<T>) {
         Vec<T> x[kHeld];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int k = 0; k < kHeld; ++k)
           x[k] = own.read<K>((K == kLater ? to : from) + i + k * stride);
-#pragma GCC unroll 3
+#pragma GCC unroll 4
         for (int apart = 1; apart < kHeld; apart *= 2) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
           for (int k = 0; k < kHeld; ++k) {
             if (k & apart) continue;
             const Vec<T> top = x[k], bottom = x[k | apart];
             x[k] = top + bottom, x[k | apart] = K == kLater ? top + minus * bottom : top - bottom;
           }
         }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int k = 0; k < kHeld; ++k) store(to + i + k * stride, x[k]);
       }
     }

@@ -18,7 +18,7 @@ template <class T>
 class Strips {
   static constexpr int64_t kShortestPlain = 32, kFewestChannels = 64, kTableBytes = 384 << 10;
   // With vectors of eight floats, transposing costs more than the lookups that it saves.
-  static constexpr bool kTiles = kLanes<T> >= 16;
+  static constexpr bool kTiles = kLanes<T> >= 8 && sizeof(T) == 4;
 
  public:
   Strips(const Problem& problem, bool with_bins, Threads available)
@@ -46,7 +46,7 @@ class Strips {
         typename decltype(part)::Buffer buffer;
         const T* const x = part.read(input, buffer);
         part.write(output, [&](T* y) {
-          each_run([&](const Run<T>& run, int at) { run.forward(x + at, y + at); });
+          each_run([&](const Run<T>& run, int at) { part.prefetch(input, at), part.prefetch(output, at); run.forward(x + at, y + at); });
         });
       });
     });
@@ -55,15 +55,18 @@ class Strips {
   void backward(const void* input, const void* grad, void* d_input, void* d_params) const {
     const int64_t all_bins = p_.channels * p_.pieces;
     std::vector<Bin<double>> totals(d_params ? shares_ * all_bins : 0);
+    std::vector<Ramps> ramps(d_params && takes_ramps() ? shares_ * p_.channels : 0);
     threads_.run(shares_ * strips_, [&](int64_t job) {
       const int64_t bins = channels_of(job) * p_.pieces, stride = bins + Histograms::kMargin;
       std::vector<Bin<double>> copies(d_params ? copies_ * stride : 0);
-      const Histograms histograms{d_params ? copies.data() : nullptr, copies_ > 1 ? stride : 0};
+      Ramps* const own = ramps.empty() ? nullptr : &ramps[job / strips_ * p_.channels + first_channel(job)];
+      const Histograms histograms{d_params ? copies.data() : nullptr, copies_ > 1 ? stride : 0, own};
       for_each_part(job, [&](auto part, auto each_run) {
         typename decltype(part)::Buffer buffers[2];
         const T *const x = part.read(input, buffers[0]), *const g = part.read(grad, buffers[1]);
         part.write(d_input, [&](T* d_x) {
           each_run([&](const Run<T>& run, int at) {
+            part.prefetch(input, at), part.prefetch(grad, at), part.prefetch(d_input, at);
             run.backward(x + at, g + at, d_x ? d_x + at : nullptr, histograms);
           });
         });
@@ -79,7 +82,11 @@ class Strips {
         Bin<double>* const bins = &totals[c * p_.pieces];
         for (int64_t share = 1; share < shares_; ++share)
           add(bins, bins + share * all_bins, p_.pieces);
-        channel(c).write_gradient(bins, static_cast<T*>(d_params) + c * (p_.pieces + 1));
+        double d_log_spacing = 0;
+        for (size_t i = c; i < ramps.size(); i += p_.channels) {
+          ramps[i].move_to(bins, p_.pieces / 2), d_log_spacing += ramps[i].d_log_spacing;
+        }
+        channel(c).write_gradient(bins, static_cast<T*>(d_params) + c * (p_.pieces + 1), d_log_spacing);
       }
     });
   }
@@ -88,8 +95,10 @@ class Strips {
   // Whether neighbours in a run may add to one bin in memory.
   bool sums_collide() const {
     if (mixed_) return p_.inner > 1 || p_.channels < Histograms::kCopies;
-    return !Run<T>::holds_bins(p_.pieces);
+    return !takes_ramps();
   }
+
+  bool takes_ramps() const { return !mixed_ && Run<T>::takes_ramps(p_.pieces); }
 
   static void add(Bin<double>* sums, const Bin<double>* terms, int64_t count) {
     using Pair = Vec<double, 2>;

@@ -33,8 +33,9 @@ class Channel {
     outwards([&](int k, double intercept) { lines[k] = {slopes_[k], static_cast<T>(intercept)}; });
   }
 
-  STRUCTOPS_HOST_DEVICE void write_gradient(const Bin<double>* bins, T* d_row) const {
-    double d_log_spacing = 0, left = 0, right = 0;
+  STRUCTOPS_HOST_DEVICE void write_gradient(const Bin<double>* bins, T* d_row,
+ double d_log_spacing = 0) const {
+    double left = 0, right = 0;
     outwards([&](int k, double intercept) { d_log_spacing += intercept * bins[k].mass; });
     d_row[0] = static_cast<T>(d_log_spacing);
     for (int k = 0, mirror = 2 * half_ - 1; k < half_; ++k, --mirror) {

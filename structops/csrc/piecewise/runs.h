@@ -12,6 +12,7 @@
 
 #include "common/cpu/vec_ops.h"
 #include "piecewise/pieces.h"
+#include "piecewise/ramps.h"
 #include "piecewise/table_lookup.h"
 
 namespace structops::piecewise {
@@ -36,6 +37,7 @@ struct Histograms {
   static constexpr int kMargin = 12;
   Bin<double>* bins;
   int64_t stride;
+  Ramps* ramps;  // one for each channel, if its plain runs use those instead
 };
 
 template <class T>
@@ -45,12 +47,12 @@ class Run {
   static constexpr int kW = kLanes<T>;
 
  public:
-  // Whether a plain run keeps its table in registers, and whether its histogram too.
+  // Whether a plain run keeps its table in registers, and whether it sums by ramps.
   static constexpr bool holds_table(int pieces) {
     return kPermutes && std::is_same_v<T, float> && pieces <= 4 * kW;
   }
-  static constexpr bool holds_bins(int pieces) {
-    return kMasks && holds_table(pieces) && pieces <= 32;
+  static constexpr bool takes_ramps(int pieces) {
+    return holds_table(pieces) && pieces <= Ramps::kMostPieces;
   }
 
   // The run is [0, count). Arrays must be readable, and results writable, up to `padded`.
@@ -84,6 +86,7 @@ class Run {
   // Writes d_x unless it is null, and adds to the histograms unless they are.
   __attribute__((flatten)) void backward(const T* x, const T* g, T* d_x,
                                          Histograms histograms) const {
+    if (histograms.ramps && by_ramps(x, g, d_x, histograms.ramps)) return;
     int32_t index[kLongestRun];
     const auto scale = [&](int64_t i, V slope) { store(d_x + i, slope * load<V>(g + i)); };
     const bool done =
@@ -177,9 +180,6 @@ class Run {
   template <class Also>
   STRUCTOPS_INLINE void count_into(Histograms histograms, const T* x, const T* g, int32_t* index,
                                    Also also) const {
-    if constexpr (holds_bins(0)) {
-      if (!f_.mixed && holds_bins(f_.pieces)) return count_by_masks(histograms.bins, x, g, also);
-    }
     T terms[2 * kLongestRun];
     each_index(x, index, [&](int64_t i, V spacing, V piece) {
       const V inner_end = piece < 0 ? piece + 1 : piece, mass = load<V>(g + i);
@@ -191,47 +191,23 @@ class Run {
     add_terms(histograms, index, terms);
   }
 
-  // With masks, each bin instead has a vector of sums, to which only its own elements are added.
-  // A lane's sum has at most kLongestRun / kW terms before it moves on to float64.
-  template <class Also>
-  STRUCTOPS_INLINE void count_by_masks(Bin<double>* bins, const T* x, const T* g, Also also) const {
-    alignas(V) T pieces[kLongestRun + kW], distances[kLongestRun];
-    each_piece<false>(x, [&](int64_t i, V spacing, V piece) {
-      store(pieces + i, piece);
-      store(distances + i, load<V>(x + i) - spacing * (piece < 0 ? piece + 1 : piece));
-      also(i, piece);
-    });
-    store(pieces + count_, V{} + T(f_.pieces));  // in no bin
-    add_by_masks(bins + f_.offsets[0], pieces, distances, g);
-  }
-
-  __attribute__((noinline)) void add_by_masks(Bin<double>* middle, const T* pieces,
-                                              const T* distances, const T* g) const {
-    const int count = count_, half = f_.pieces / 2;
-    for (int first = -half; first < half; first += kW / 2) {
-      V sums[kW] = {};
-      const auto take = [&](V piece, V mass, V distance) {
-        piece -= T(first);
-#pragma GCC unroll 8
-        for (int k = 0; k < kW / 2; ++k) {
-          const auto own = piece == T(k);
-          sums[2 * k] = add_where(own, sums[2 * k], mass);
-          sums[2 * k + 1] = add_where(own, sums[2 * k + 1], mass * distance);
-        }
-      };
-      for (int i = 0; i < count; i += kW) {
-        const int some = std::min(count - i, +kW);
-        take(load<V>(pieces + i), load_first(g + i, some), load_first(distances + i, some));
-      }
-      using Wide = Vec<double, kW>;
-      double* const to = &middle[first].mass;  // past the last bin it adds zeros: see kMargin
-      store(to, load<Wide>(to) + __builtin_convertvector(lane_sums(sums), Wide));
+  // The spacing's gradient is the sum of g times the intercept, which is looked up beside the slope.
+  STRUCTOPS_INLINE bool by_ramps(const T* x, const T* g, T* d_x, Ramps* ramps) const {
+    if constexpr (takes_ramps(0)) {
+      V total{};
+      const int last = padded_ - kW, taken = (padded_ - 1) / kW * kW;
+      const Indices<T> places = whole(build<T>([](int lane) { return T(lane); })) + last;
+      with_registers([&](const auto& slopes, const auto& intercepts) {
+        each_piece<false>(x, [&](int64_t i, V, V piece) {
+          const V mass = load<V>(g + i), term = mass * from_registers(intercepts, whole(piece));
+          if (d_x) store(d_x + i, mass * from_registers(slopes, whole(piece)));
+          total += i < last ? term : (places >= taken) & (places < count_) ? term : V{};
+        });
+      });
+      Ramps& own = ramps[f_.offsets[0] / f_.pieces];
+      return own.add(x, g, count_, f_.spacings[0], f_.pieces / 2, total);
     }
-  }
-
-  template <class Mask>
-  STRUCTOPS_INLINE static V add_where(Mask own, V sum, V term) {
-    return own ? sum + term : sum;
+    return false;
   }
 
   STRUCTOPS_INLINE static Sums widened(const T* pair) {

@@ -46,6 +46,8 @@ class Stretch {
     });
   }
 
+  void prefetch(const void*, int) const {}
+
  private:
   template <class Body>
   STRUCTOPS_INLINE void each_vector(Body body) const {
@@ -78,7 +80,6 @@ class Tile {
         Vec<T> rows[kW], columns[kW];
         for (int r = 0; r < kW; ++r) {
           const auto* const row = from + std::min(top + r, rows_ - 1) * stride_;
-          prefetch_ahead(row);
           rows[r] = columns_ == kW ? storage.whole(row) : storage.first(row, columns_);
         }
         load_fields<T>(rows, columns);
@@ -97,12 +98,17 @@ class Tile {
     if (data) put(data, buffer);
   }
 
- private:
-  // A processor cannot follow so many rows at once. The address may be past the tensor's end.
-  STRUCTOPS_INLINE static void prefetch_ahead(const void* row) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + 128), 0, 2);
+  // Asks for a share of a later tile, beside the work on the column that starts `at`: a processor
+  // cannot follow so many rows at once. The addresses may be past the tensor's end.
+  STRUCTOPS_INLINE void prefetch(const void* data, int at) const {
+    const int64_t bytes = bytes_of(dtype_), first = at / kW;
+    uintptr_t row = reinterpret_cast<uintptr_t>(data) + (offset_ + first * stride_) * bytes + 128;
+    for (int r = 0; data && r < kRows / kW; ++r, row += stride_ * bytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(row), 0, 2);
+    }
   }
 
+ private:
   __attribute__((noinline, flatten)) void put(void* data, const Vec<T>* buffer) const {
     with_storage<T>(dtype_, [&](auto storage) {
       auto* const to = static_cast<typename decltype(storage)::Stored*>(data) + offset_;
@@ -113,7 +119,6 @@ class Tile {
         });
         for (int r = 0; r < std::min(+kW, rows_ - top); ++r) {
           auto* const row = to + (top + r) * stride_;
-          prefetch_ahead(row);
           columns_ == kW ? storage.put(row, rows[r]) : storage.put_first(row, rows[r], columns_);
         }
       }

@@ -9,7 +9,6 @@
 #include "spectral/dominant.h"
 #include "spectral/eigenbasis.h"
 #include "spectral/factored_eigh.h"
-#include "spectral/lone.h"
 #include "spectral/matrix_per_thread.h"
 #include "spectral/one_sided_in_lanes.h"
 #include "spectral/tridiagonal.h"
@@ -25,7 +24,8 @@ void decompose(const Job<T>& job, Threads threads) {
   const double n = job.n,
                work = kSolves ? 20 * n * n * n + 500 : (kSquares ? 8 : 3) * n * n * (n + 8);
   if constexpr (!kSquares) {
-    if (job.n > kLargestHeld && !fills_lanes<T>(job, threads)) {
+    const bool idle_lanes = kSolves && job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>;
+    if (idle_lanes || (job.n > kLargestHeld && !fills_lanes<T>(job, threads))) {
       using Alone = std::conditional_t<kSolves, FactoredEigh<T, BlockSweeps<T>, Tridiagonal<T>>,
                                        InEigenbasis>;
       return run_teams<Alone, RowTeam<T>>(job, work / kLanes<T>, threads);
@@ -33,9 +33,6 @@ void decompose(const Job<T>& job, Threads threads) {
   }
   if constexpr (kSolves) {
     if (job.n == 3) return run_teams<Fixed<Work, 3>, SimdTeam<T>>(job, work, threads);
-    if (job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>) {
-      return run_teams<LoneJacobi<T>, SimdTeam<T, T>>(job, 2 * work / kLanes<T>, threads);
-    }
   }
   run_teams<Work, SimdTeam<T>>(job, work, threads);
 }

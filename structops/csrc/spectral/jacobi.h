@@ -48,8 +48,7 @@ struct Jacobi {
   template <class N>
   STRUCTOPS_DEVICE static Turn<N> annihilate(N& pp, N& pq, N& qq) {
     const N gap = qq - pp, twice = pq + pq, rise = gap < 0 ? -twice : twice;
-    // Each sum here has one bare product. With two, a compiler may fuse either, and lone.h would
-    // not round alike.
+    // Each sum here has one bare product. With two, a compiler may fuse either.
     const N square = gap * gap + magnitude(twice * twice), radius = root(square);
     const N run = magnitude(gap) + radius;
     const N length = root(2 * (radius * magnitude(gap) + square));  // of (run, rise)
@@ -101,11 +100,6 @@ struct Jacobi {
 
   template <class Team>
   STRUCTOPS_DEVICE static void run(Team& team, const Eigh<T>& job) {
-    solve<Jacobi>(team, job);
-  }
-
-  template <class Rounds, class Team>
-  STRUCTOPS_DEVICE static void solve(Team& team, const Eigh<T>& job) {
     using N = typename Team::Number;
     const int n = job.n;
     const LocalMatrix<N> a = team.local(n, n), v = team.local(n, n), turns = team.local(2, n);
@@ -120,7 +114,7 @@ struct Jacobi {
     };
     int rounds = 0;
     while (rounds < kMostSweeps * n && team.any(n - 1, unfinished)) {
-      for (int r = 0; r < n; r += 4, ++rounds) Rounds::round(team, a, v, turns, rounds & 1);
+      for (int r = 0; r < n; r += 4, ++rounds) round(team, a, v, turns, rounds & 1);
     }
 
     // Equal eigenvalues keep their first order, however many rounds the other matrices took.
