@@ -451,6 +451,8 @@ OPERATORS = [
         _linear_bad,
         batch_dims=lambda *_: (None, 0, None, None, None),
         kernels=("butterfly_linear", "butterfly_linear_vjp"),
+        rounded_twice=(0,),
+        exceptions={"Dtypes": "In half precision, the bias is added to the rounded product."},
         multiply_adds={
             "butterfly_linear": lambda twiddle, input: _chain_work(twiddle, input[..., None, :])
         },

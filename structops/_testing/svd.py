@@ -122,6 +122,7 @@ SVD_ROWS = [
             "svd": _products(10.5, 4),
             "polar_factor": _products(1, 4),
             "polar_kink": _products(1, 2),
+            "full_matmul": lambda a, b: with_backward(a.numel() * b.shape[-1]),
         },
         exceptions=_NOT_IN_ONNX
         | {

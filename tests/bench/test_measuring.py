@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from support import sample
 
 import structops
 from structops._bench import report
-from structops._bench.case import TRAINING, Case, work
+from structops._bench.case import FORWARD, TRAINING, Case, work
 from structops._bench.fresh import peak_bytes
 from structops._bench.roofline import _register_loop, demands, roofline
 from structops._bench.run import run_case
@@ -13,7 +14,7 @@ from structops._bench.sweep import growth, is_slower, timed_points
 from structops._bench.table import cases_of
 from structops._bench.timing import race
 from structops._testing.rows import Source
-from structops._testing.table import rows_of
+from structops._testing.table import OPERATORS, rows_of
 
 
 def test_a_training_step_gives_the_output_and_the_gradient():
@@ -51,6 +52,12 @@ def test_the_meter_counts_arguments_and_results_but_nothing_between():
     assert demands(lambda: structops.butterfly_multiply(twiddle, 2 * x)) == (moved, 480)
     matrix = torch.ones(5, 5, dtype=torch.float64)
     assert demands(lambda: (matrix @ matrix.T).sum()) == (8 * (25 + 1), 2 * 125)
+
+
+@pytest.mark.parametrize("row", OPERATORS, ids=lambda row: row.title)
+def test_the_meter_knows_every_operator(row):
+    args = sample(row, torch.float32, largest=8)
+    assert demands(work(TRAINING if row.has_backward else FORWARD, row.function, *args))[0] > 0
 
 
 def test_the_machines_limits_are_measured():

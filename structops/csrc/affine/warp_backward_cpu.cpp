@@ -3,7 +3,7 @@
 // Derived in nbs/affine/14_warp.ipynb, and explained in nbs/affine/30_kernels.ipynb.
 #include <vector>
 
-#include "affine/warp_sampler.h"
+#include "affine/warp_interior.h"
 #include "common/cpu/scratch.h"
 
 namespace structops::affine {
@@ -37,6 +37,57 @@ STRUCTOPS_INLINE void spread(const Warp& warp, const Taps<T, D, K>& taps, const 
   }
 }
 
+template <int Half>
+constexpr int zipped(int lane) {
+  return Half * kLanes<float> / 2 + lane / 2 + lane % 2 * kLanes<float>;
+}
+
+// The same for taps that are `all_within`: one add serves two. Neighbouring lanes are taken far
+// apart in time, as a load must wait for a store that it partly overlaps.
+template <int D>
+STRUCTOPS_INLINE void spread_pairs(const Warp& warp, const Taps<float, D, 2>& taps,
+                                   const float* grad, float* d_image, int count) {
+  using Pair = Vec<float, 2>;
+  constexpr int kW = kLanes<float>, kPairs = 1 << (D - 1);
+  const int64_t strides[] = {1, warp.in[0], warp.in[0] * warp.in[1]};
+  Integers<float> offsets[2 * kPairs];
+  taps.locate(strides, offsets);
+  const Lanes<int32_t> first(*offsets);
+  for (int64_t c = 0; c < warp.channels; ++c) {
+    const Vec<float> g = load_first(grad + c * warp.pixels(), count);
+    float terms[kPairs][2 * kW];
+    STRUCTOPS_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      const Vec<float> left = g * taps.corner(2 * i).weight,
+                       right = g * taps.corner(2 * i + 1).weight;
+      store(terms[i], shuffle<zipped<0>>(left, right));
+      store(terms[i] + kW, shuffle<zipped<1>>(left, right));
+    }
+    asm("" : "+m"(terms));
+    float* const plane = d_image + c * warp.image();
+    for (int start = 0; start < 4; ++start) {
+#pragma GCC unroll 4
+      for (int step = 0; step < kW; step += 4) {
+        const int lane = start + step;
+        float* const corner = plane + first.lane[lane];
+        STRUCTOPS_UNROLL
+        for (int i = 0; i < kPairs; ++i) {
+          float* const to = corner + i % 2 * strides[1] + i / 2 * strides[2];
+          store(to, load<Pair>(to) + load<Pair>(terms[i] + 2 * lane));
+        }
+      }
+    }
+  }
+}
+
+// Whether the padding plays no part, not even by stopping the slope on the first pixel.
+template <class T, int D>
+STRUCTOPS_INLINE bool clear_of_padding(const Warp& warp, const Line<T, D>& line,
+                                       const Vec<T> (&at)[D]) {
+  return line.all_within(at) &&
+         (warp.padding == kZeros || !any_lane(at[0] * at[1] * at[D - 1] == 0));
+}
+
 template <class T, int D, int K>
 __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> share) {
   using V = Vec<T>;
@@ -45,37 +96,18 @@ __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> shar
   const bool moves = K > 1 && (share.d_matrices || share.d_displacement);
   const Fetch<T> fetch = fetch_for<T>(warp);
   constexpr int kTaps = Taps<T, D, K>::kCount;
+  constexpr bool kUsual = std::is_same_v<T, float> && K == 2;
+  Interior<D> interior(warp);
   each_row<T, D>(warp, share.begin, share.end, [&](const Line<T, D>& line) {
     const char* const image =
         static_cast<const char*>(warp.input) + line.sample * warp.sample_stride * warp.pixel.bytes;
+    T* const d_image = !share.d_input || warp.shared || line.sample == first_sample
+                           ? share.d_first_image
+                           : share.d_input + line.sample * warp.channels * warp.image();
+    const T* const grad = share.grad + line.sample * warp.channels * pixels + line.first_pixel();
     V sums[D] = {}, moments[D] = {};
-    for (int64_t x = 0; x < width; x += kLanes<T>) {
+    const auto take = [&](int64_t x, const V* pulls) {
       const int count = std::min<int64_t>(kLanes<T>, width - x);
-      const T* const grad =
-          share.grad + line.sample * warp.channels * pixels + line.first_pixel() + x;
-      V at[D];
-      line.coordinates(x, count, at);
-      const Taps<T, D, K> taps(warp, at);
-      if (share.d_input) {
-        const bool first = warp.shared || line.sample == first_sample;
-        spread(warp, taps, grad,
-               first ? share.d_first_image
-                     : share.d_input + line.sample * warp.channels * warp.image(),
-               count);
-      }
-      if (!moves) continue;
-      V pulls[D] = {}, values[kTaps];
-      Integers<T> offsets[kTaps];
-      taps.locate(warp.strides, offsets);
-      for (int64_t c = 0; c < warp.channels; ++c) {
-        const char* const channel = image + c * warp.channel_stride * warp.pixel.bytes;
-        line.prefetch(channel, offsets);
-        fetch(channel, offsets, kTaps, values);
-        const auto found = taps.interpolate(values);
-        const V g = load_first(grad + c * pixels, count);
-        STRUCTOPS_UNROLL
-        for (int a = 0; a < D; ++a) pulls[a] += g * found.slopes[a];
-      }
       STRUCTOPS_UNROLL
       for (int a = 0; a < D; ++a) {
         const V pull = line.lanes < T(count) ? pulls[a] : V{};
@@ -87,7 +119,51 @@ __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> shar
 #pragma GCC unroll 4
         for (int lane = 0; lane < count; ++lane) to[lane * D] = scaled.lane[lane];
       }
+    };
+    const auto finish = [&] {
+      if constexpr (kUsual)
+        interior.pull(reinterpret_cast<const float*>(image), grad, line.ahead(), take);
+    };
+    for (int64_t x = 0; x < width; x += kLanes<T>) {
+      const int count = std::min<int64_t>(kLanes<T>, width - x);
+      V at[D], pulls[D] = {};
+      line.coordinates(x, count, at);
+      bool is_spread = !d_image;
+      if constexpr (kUsual) {
+        if (clear_of_padding(warp, line, at)) {
+          if (d_image) spread_pairs(warp, Taps<T, D, K>(at), grad + x, d_image, count);
+          is_spread = true;
+          if (!moves) continue;
+          if (fetch == fetch_pairs) {
+            if (interior.place(x, at)) finish();
+            continue;
+          }
+        } else if (line.all_in_zeros(at)) {
+          for (int64_t c = 0; c < warp.channels; ++c) {
+            for (V& pull : pulls) pull += 0 * load_first(grad + c * pixels + x, count);  // or NaN
+          }
+          take(x, pulls);
+          continue;
+        }
+      }
+      const Taps<T, D, K> taps(warp, at);
+      if (!is_spread) spread(warp, taps, grad + x, d_image, count);
+      if (!moves) continue;
+      V values[kTaps];
+      Integers<T> offsets[kTaps];
+      taps.locate(warp.strides, offsets);
+      for (int64_t c = 0; c < warp.channels; ++c) {
+        const char* const channel = image + c * warp.channel_stride * warp.pixel.bytes;
+        line.prefetch(channel, offsets);
+        fetch(channel, offsets, kTaps, values);
+        const auto found = taps.interpolate(values);
+        const V g = load_first(grad + c * pixels + x, count);
+        STRUCTOPS_UNROLL
+        for (int a = 0; a < D; ++a) pulls[a] += g * found.slopes[a];
+      }
+      take(x, pulls);
     }
+    finish();
     for (int a = 0; share.d_matrices && a < D; ++a) {
       double* const entries = share.d_matrices + (line.sample * D + a) * (D + 1);
       const double sum = lane_sum(sums[a]);

@@ -1,6 +1,6 @@
 // Warping on a CPU. Threads share out the output's rows, whatever sample they are in.
 // Derived in nbs/affine/14_warp.ipynb, and explained in nbs/affine/30_kernels.ipynb.
-#include "affine/warp_sampler.h"
+#include "affine/warp_interior.h"
 
 namespace structops::affine {
 namespace {
@@ -13,20 +13,27 @@ STRUCTOPS_INLINE void each_vector(const Warp& warp, char* output, int64_t begin,
   constexpr int kTaps = Taps<T, D, K>::kCount;
   const int64_t bytes = warp.pixel.bytes, width = warp.out[0], plane = warp.pixels() * bytes;
   const Fetch<N> fetch = fetch_for<N>(warp);
+  Interior<D> interior(warp);
   each_row<T, D>(warp, begin, end, [&](const Line<T, D>& line) {
     const char* const image =
         static_cast<const char*>(warp.input) + line.sample * warp.sample_stride * bytes;
     char* const row = output + line.sample * warp.channels * plane + line.first_pixel() * bytes;
+    const auto finish = [&] {
+      if constexpr (std::is_same_v<N, float> && K == 2) {
+        interior.interpolate(reinterpret_cast<const float*>(image), reinterpret_cast<float*>(row),
+                             line.ahead());
+      }
+    };
     for (int64_t x = 0; x < width; x += kLanes<T>) {
       const int count = std::min<int64_t>(kLanes<T>, width - x);
-      const auto visit = [&](const Taps<T, D, K>& taps, auto read) {
+      const auto visit = [&](const Taps<T, D, K>& taps) {
         Integers<T> offsets[kTaps];
         taps.locate(warp.strides, offsets);
         for (int64_t c = 0; c < warp.channels; ++c) {
           Vec<N> found[kTaps];
           const char* const channel = image + c * warp.channel_stride * bytes;
           line.prefetch(channel, offsets);
-          read(channel, offsets, kTaps, found);
+          fetch(channel, offsets, kTaps, found);
           write(taps, found, row + c * plane + x * bytes, count);
         }
       };
@@ -34,21 +41,22 @@ STRUCTOPS_INLINE void each_vector(const Warp& warp, char* output, int64_t begin,
       line.coordinates(x, count, at);
       if constexpr (std::is_same_v<N, float> && K == 2) {
         if (line.all_within(at)) {
-          // Each pair is then at a fixed distance from the first.
-          const auto pairs = [&](const char* channel, auto* offsets, int, Vec<N>* found) {
-            const Lanes<int32_t> first(*offsets);
-            STRUCTOPS_UNROLL
-            for (int i = 0; i < kTaps / 2; ++i) {
-              const int64_t apart = i % 2 * warp.strides[1] + i / 2 * warp.strides[2];
-              gather_pairs(channel + 4 * apart, first, found[2 * i], found[2 * i + 1]);
-            }
-          };
-          fetch == fetch_pairs ? visit(Taps<T, D, K>(at), pairs) : visit(Taps<T, D, K>(at), fetch);
+          if (fetch != fetch_pairs) {
+            visit(Taps<T, D, K>(at));
+          } else if (interior.place(x, at)) {
+            finish();
+          }
+          continue;
+        }
+        if (line.all_in_zeros(at)) {
+          for (int64_t c = 0; c < warp.channels; ++c)
+            store_values<T>(row + c * plane + x * bytes, warp.pixel, Vec<T>{}, count);
           continue;
         }
       }
-      visit(Taps<T, D, K>(warp, at), fetch);
+      visit(Taps<T, D, K>(warp, at));
     }
+    if (!interior.empty()) finish();
   });
 }
 

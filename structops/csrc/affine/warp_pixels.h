@@ -54,10 +54,10 @@ void fetch(const char* pixels, const Integers<N>* at, int count, Vec<N>* found) 
   }
 }
 
-STRUCTOPS_INLINE void gather_pairs(const char* pixels, const Lanes<int32_t>& at, Vec<float>& left,
+STRUCTOPS_INLINE void gather_pairs(const char* pixels, const int32_t* at, Vec<float>& left,
                                    Vec<float>& right) {
-  const auto a = Vec<float>(gather<double, double, 4>(pixels, at.lane));
-  const auto b = Vec<float>(gather<double, double, 4>(pixels, at.lane + kLanes<double>));
+  const auto a = Vec<float>(gather<double, double, 4>(pixels, at));
+  const auto b = Vec<float>(gather<double, double, 4>(pixels, at + kLanes<double>));
   left = shuffle<every_other<0>>(a, b), right = shuffle<every_other<1>>(a, b);
 }
 
@@ -69,7 +69,7 @@ inline void fetch_pairs(const char* pixels, const Integers<float>* at, int count
     const Integers<float> start = larger(larger(at[i], at[i + 1]) - 1, Integers<float>{});
     const Lanes<int32_t> own(start);
     Vec<float> left, right;
-    gather_pairs(pixels, own, left, right);
+    gather_pairs(pixels, own.lane, left, right);
     found[i] = at[i] == start ? left : right, found[i + 1] = at[i + 1] == start ? left : right;
   }
 }

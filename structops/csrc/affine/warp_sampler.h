@@ -36,6 +36,8 @@ class Line {
   int64_t sample;
   V lanes;
 
+  uintptr_t ahead() const { return ahead_; }  // in bytes, as in `prefetch`
+
   int64_t first_pixel() const { return (at_[2] * warp_.out[1] + at_[1]) * warp_.out[0]; }
 
   // An index of the output, less the middle one.
@@ -88,6 +90,16 @@ class Line {
       outside |= Bits(at[a]) >= Bits(V{} + last_[a]);
     }
     return !any_lane(outside);
+  }
+
+  // Whether all lanes are beyond the reach of two taps, where zeros pad the image.
+  STRUCTOPS_INLINE bool all_in_zeros(const V (&at)[D]) const {
+    Integers<T> outside = {}, numbers = outside - 1;
+    STRUCTOPS_UNROLL
+    for (int a = 0; a < D; ++a) {
+      outside |= (at[a] < -1) | (at[a] > last_[a] + 1), numbers &= at[a] == at[a];
+    }
+    return warp_.padding == kZeros && !any_lane(~(outside & numbers));
   }
 
   // A turned row runs across the input's, which no hardware prefetcher follows. So this asks for

@@ -146,7 +146,8 @@ STRUCTOPS_BIND(untied_backward, "butterfly_multiply_vjp",
                "output_size, int needs, bool deterministic) -> (Tensor?, Tensor?)");
 
 // The shape of the product by a single stack, which has no dimension for it.
-Shape linear_shape(const Twiddle& twiddle, const Tensor& input, const Optional& bias, int64_t size) {
+Shape linear_shape(const Twiddle& twiddle, const Tensor& input, const Optional& bias,
+                   int64_t size) {
   STRUCTOPS_REQUIRE(twiddle.chain.nstack == 1 && input.dim() > 0 && input.size(-1) <= twiddle.n);
   if (bias) require_alike(*bias, input, {size});
   return ending(shape_of(input), 1, {twiddle.output_length(size)});
@@ -168,7 +169,8 @@ STRUCTOPS_BIND(linear, "butterfly_linear",
 
 std::tuple<Gradient, Gradient, Gradient> linear_backward(Tensor grad, Tensor weights, Tensor input,
                                                          Optional bias, bool increasing_stride,
-                                                         int64_t size, int64_t needs, bool deterministic) {
+                                                         int64_t size, int64_t needs,
+                                                         bool deterministic) {
   require_alike(weights, input);
   const Device device(input, deterministic);
   const Twiddle twiddle(weights, false, increasing_stride);
@@ -188,7 +190,8 @@ std::tuple<Gradient, Gradient, Gradient> linear_backward(Tensor grad, Tensor wei
   if (bias && needs & 4) {
     Shape batch(grad.dim() - 1);
     std::iota(batch.begin(), batch.end(), 0);
-    d_bias = batch.empty() ? copy_as(grad, twiddle.type) : torch::stable::sum(grad, batch, false, twiddle.type);
+    d_bias = batch.empty() ? copy_as(grad, twiddle.type)
+                           : torch::stable::sum(grad, batch, false, twiddle.type);
   }
   return {d_twiddle, d_input, d_bias};
 }

@@ -1,8 +1,8 @@
 // The Walsh-Hadamard transform of numbers in a CPU's cache.
 //
-// The data is one flat array, so short rows share vectors with no special case. A pass holds up to 8
-// or 16 vectors in registers, and serves 3 or 4 bits of the index. The first also serves the bits that
-// count lanes, by shuffles. Long rows are finished piece by piece, each while it is in cache.
+// The data is one flat array, so short rows share vectors with no special case. A pass holds up to
+// 8 or 16 vectors in registers, and serves 3 or 4 bits of the index. The first also serves the bits
+// that count lanes, by shuffles. Long rows are finished piece by piece, each while it is in cache.
 //
 // Derived in nbs/butterfly/14_hadamard.ipynb.
 #pragma once

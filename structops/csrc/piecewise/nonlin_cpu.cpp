@@ -46,7 +46,10 @@ class Strips {
         typename decltype(part)::Buffer buffer;
         const T* const x = part.read(input, buffer);
         part.write(output, [&](T* y) {
-          each_run([&](const Run<T>& run, int at) { part.prefetch(input, at), part.prefetch(output, at); run.forward(x + at, y + at); });
+          each_run([&](const Run<T>& run, int at) {
+            part.prefetch(input, at), part.prefetch(output, at);
+            run.forward(x + at, y + at);
+          });
         });
       });
     });
@@ -59,8 +62,10 @@ class Strips {
     threads_.run(shares_ * strips_, [&](int64_t job) {
       const int64_t bins = channels_of(job) * p_.pieces, stride = bins + Histograms::kMargin;
       std::vector<Bin<double>> copies(d_params ? copies_ * stride : 0);
-      Ramps* const own = ramps.empty() ? nullptr : &ramps[job / strips_ * p_.channels + first_channel(job)];
-      const Histograms histograms{d_params ? copies.data() : nullptr, copies_ > 1 ? stride : 0, own};
+      Ramps* const own =
+          ramps.empty() ? nullptr : &ramps[job / strips_ * p_.channels + first_channel(job)];
+      const Histograms histograms{d_params ? copies.data() : nullptr, copies_ > 1 ? stride : 0,
+                                  own};
       for_each_part(job, [&](auto part, auto each_run) {
         typename decltype(part)::Buffer buffers[2];
         const T *const x = part.read(input, buffers[0]), *const g = part.read(grad, buffers[1]);
@@ -86,7 +91,8 @@ class Strips {
         for (size_t i = c; i < ramps.size(); i += p_.channels) {
           ramps[i].move_to(bins, p_.pieces / 2), d_log_spacing += ramps[i].d_log_spacing;
         }
-        channel(c).write_gradient(bins, static_cast<T*>(d_params) + c * (p_.pieces + 1), d_log_spacing);
+        channel(c).write_gradient(bins, static_cast<T*>(d_params) + c * (p_.pieces + 1),
+                                  d_log_spacing);
       }
     });
   }

@@ -34,7 +34,7 @@ class Channel {
   }
 
   STRUCTOPS_HOST_DEVICE void write_gradient(const Bin<double>* bins, T* d_row,
- double d_log_spacing = 0) const {
+                                            double d_log_spacing = 0) const {
     double left = 0, right = 0;
     outwards([&](int k, double intercept) { d_log_spacing += intercept * bins[k].mass; });
     d_row[0] = static_cast<T>(d_log_spacing);

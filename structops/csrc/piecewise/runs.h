@@ -191,7 +191,8 @@ class Run {
     add_terms(histograms, index, terms);
   }
 
-  // The spacing's gradient is the sum of g times the intercept, which is looked up beside the slope.
+  // The spacing's gradient is the sum of g times the intercept, which is looked up beside the
+  // slope.
   STRUCTOPS_INLINE bool by_ramps(const T* x, const T* g, T* d_x, Ramps* ramps) const {
     if constexpr (takes_ramps(0)) {
       V total{};

@@ -24,7 +24,8 @@ void decompose(const Job<T>& job, Threads threads) {
   const double n = job.n,
                work = kSolves ? 20 * n * n * n + 500 : (kSquares ? 8 : 3) * n * n * (n + 8);
   if constexpr (!kSquares) {
-    const bool idle_lanes = kSolves && job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>;
+    const bool idle_lanes =
+        kSolves && job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>;
     if (idle_lanes || (job.n > kLargestHeld && !fills_lanes<T>(job, threads))) {
       using Alone = std::conditional_t<kSolves, FactoredEigh<T, BlockSweeps<T>, Tridiagonal<T>>,
                                        InEigenbasis>;
