@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_agree, kernels_run_by, needs_gpu
+from torch.nn.utils import prune
 from torch.optim import swa_utils
 
 from structops import nce_loss, sampled_softmax_loss
@@ -339,3 +340,47 @@ def test_a_vocabulary_that_is_too_large_or_all_ignored():
             SampledOutput(4, counts)
     with pytest.raises(ValueError, match=r"^counts must have a word other than ignore_index"):
         SampledOutput(4, [3], ignore_index=0)
+
+
+@each_loss
+@pytest.mark.parametrize("sparse", [False, True])
+def test_shared_samples_give_what_the_same_draws_for_each_position_do(loss, sparse):
+    options = {"num_samples": 4, "loss": loss, "sparse": sparse, "ignore_index": 3}
+    shared = SampledOutput(6, COUNTS, shared_samples=True, **options).double()
+    each = SampledOutput(6, COUNTS, **options).double()
+    each.load_state_dict(shared.state_dict())
+    x, target = torch.randn(2, 3, 6).double().requires_grad_(), torch.tensor([[0, 1, 3], [4, 2, 0]])
+    results, shapes = [], []
+
+    def draw(_, shape):
+        shapes.append(shape)
+        return torch.tensor([2, 0, 2, 4]).expand(shape)
+
+    for module in (shared, each):
+        with mock.patch("structops.affine.sampled.draw_words", draw):
+            value = module(x, target)
+        grads = torch.autograd.grad(value, [x, *module.parameters()])
+        assert grads[1].is_sparse == sparse
+        results.append([value, *(grad.to_dense() for grad in grads)])
+    assert shapes == [(4,), (6, 4)] and "shared_samples=True" in repr(shared)
+    assert_agree(*results)
+
+
+def test_shared_samples_when_pruned_compiled_and_in_half_precision():
+    module = SampledOutput(6, COUNTS, shared_samples=True)
+    x, target = torch.randn(7, 6), torch.tensor([0, 1, 2, 3, 4, 0, -100])
+
+    def loss(function, x):
+        torch.manual_seed(0)
+        return function(x, target).float()
+
+    expected = loss(module, x)
+    assert_agree(loss(torch.compile(module, fullgraph=True, backend="eager"), x), expected, 1e-6)
+    assert_agree(loss(copy.deepcopy(module).bfloat16(), x.bfloat16()), expected, 2e-2)
+    with torch.autocast("cpu"):
+        assert_agree(loss(module, x), expected, 2e-2)
+    prune.identity(module.linear, "weight")
+    module.linear.weight_orig.data.zero_()
+    assert loss(module, x).equal(loss(module, 0 * x))
+    with pytest.raises(TypeError, match=r"^shared_samples must be a bool"):
+        SampledOutput(6, COUNTS, shared_samples=1)

@@ -87,10 +87,12 @@ class Interior {
       low = read<A - 1>(pixels, i, ahead);
       high = read<A - 1>(pixels + warp_.strides[A - 1], i, ahead);
     }
-    const V far = fractions_[i][A - 1], near = 1 - far;
+    const auto mixed = [far = fractions_[i][A - 1]](V a, V b) {
+      return V{} + (1 - far) * a + far * b;  // rounded as in `Taps`, for the same bits in any layout
+    };
     STRUCTOPS_UNROLL
-    for (int a = 0; a < A - 1; ++a) low.slopes[a] = near * low.slopes[a] + far * high.slopes[a];
-    low.slopes[A - 1] = high.value - low.value, low.value = near * low.value + far * high.value;
+    for (int a = 0; a < A - 1; ++a) low.slopes[a] = mixed(low.slopes[a], high.slopes[a]);
+    low.slopes[A - 1] = high.value - low.value, low.value = mixed(low.value, high.value);
     return low;
   }
 
