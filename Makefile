@@ -73,7 +73,7 @@ dist: $(READY) $(if $(filter x86_64 aarch64,$(MACHINES)),.wheel-env/ready)
 test-dist: $(READY)
 	$(BIN)/pytest -q -m dist
 
-# Runs the guides at full size, one at a time, and saves what their pages show. Downloads DistilGPT-2.
+# Runs the guides at full size, one at a time, and saves what their pages show. Downloads two models.
 guides: $(READY)
 	$(BIN)/nbdev_test --path nbs/guides --flags slow --n_workers 0 --do_print
 

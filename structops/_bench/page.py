@@ -15,7 +15,7 @@ from structops._testing.table import rows_of
 Result = dict[str, Any]
 # These are timed for scale. They do another job, or are our own operator with other settings.
 _YARDSTICKS = {"clone", "FFT", "computed", "merged", "10⁵ points", "tied", "tied complex64"}
-_YARDSTICKS |= {"complex64", "float64", "bfloat16"}
+_YARDSTICKS |= {"complex64", "float64", "bfloat16", "per position"}
 _MODE = re.compile(f", ({re.escape(TRAINING)}|{FORWARD})$")
 
 

@@ -88,7 +88,8 @@ class Interior {
       high = read<A - 1>(pixels + warp_.strides[A - 1], i, ahead);
     }
     const auto mixed = [far = fractions_[i][A - 1]](V a, V b) {
-      return V{} + (1 - far) * a + far * b;  // rounded as in `Taps`, for the same bits in any layout
+      return V{} + (1 - far) * a +
+             far * b;  // rounded as in `Taps`, for the same bits in any layout
     };
     STRUCTOPS_UNROLL
     for (int a = 0; a < A - 1; ++a) low.slopes[a] = mixed(low.slopes[a], high.slopes[a]);

@@ -26,7 +26,8 @@ void decompose(const Job<T>& job, Threads threads) {
   if constexpr (!kSquares) {
     const bool idle_lanes =
         kSolves && job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>;
-    if (idle_lanes || (job.n > kLargestHeld && !fills_lanes<T>(job, threads))) {
+    const bool few_lanes = kSolves && sizeof(T) == 8 && job.n >= 20;
+    if (idle_lanes || few_lanes || (job.n > kLargestHeld && !fills_lanes<T>(job, threads))) {
       using Alone = std::conditional_t<kSolves, FactoredEigh<T, BlockSweeps<T>, Tridiagonal<T>>,
                                        InEigenbasis>;
       return run_teams<Alone, RowTeam<T>>(job, work / kLanes<T>, threads);
