@@ -73,7 +73,7 @@ def log_probability(edges: Tensor, words: Tensor, dtype: torch.dtype) -> Tensor:
     """ln q of these words."""
     return ((rows_of(edges, words + 1) - rows_of(edges, words)).to(dtype) / _TICKETS).log()
 
-# %% ../../nbs/affine/20_sampled.ipynb #bd54ebc8
+# %% ../../nbs/affine/20_sampled.ipynb #4a833241
 def sampled_losses(
     linear: IndexLinear, hidden: Tensor, target: Tensor, edges: Tensor, noise: Tensor, loss: str
 ) -> Tensor:
@@ -87,7 +87,7 @@ def sampled_losses(
         scores = linear(hidden, words, _shift=log_probability(edges, words, like.dtype))
         log_noise = scores.new_zeros(1)
         if loss == "sampled_softmax":
-            return -scores.log_softmax(1)[:, 0]
+            return -torch.log_softmax(scores, 1)[:, 0]
     if loss == "sampled_softmax":
         return sampled_softmax_loss(scores, log_noise, reduction="none")
     return nce_loss(scores, log_noise, log_norm=math.log(linear.out_features), reduction="none")
