@@ -80,7 +80,7 @@ def as_markdown(output: nbformat.NotebookNode) -> str:
     if "image/png" not in output:
         return "".join(output["text/markdown"])
     (NOTEBOOKS / "index.png").write_bytes(base64.b64decode("".join(output["image/png"])))
-    return "![A bar for each family's speed-up, as listed under Speed](nbs/index.png)"
+    return "![A bar for each job's speed-up, as listed under Speed](nbs/index.png)"
 
 
 def write_readme() -> None:

@@ -46,7 +46,7 @@ def _copy(source: Any, kind: Any, **options: Any) -> Any:
         take_over(parameter, value := getattr(source, name), value.requires_grad)
     return copy.train(source.training)
 
-# %% ../../nbs/recurrent/22_drop_in.ipynb #264686b3
+# %% ../../nbs/recurrent/22_drop_in.ipynb #3c5d7d18
 @leaf()
 class _DropIn(nn.RNNBase):
     _gates: ClassVar[int]
@@ -113,7 +113,8 @@ class _DropIn(nn.RNNBase):
     def __getstate__(self) -> dict[str, Any]:
         """torch's reads the weights as attributes, and so would keep proxies under torch.fx."""
         state = {k: x for k, x in vars(self).items() if k != "_flat_weight_refs"}
-        return state | {"_flat_weights": list(map(self._parameters.get, self._flat_weights_names))}
+        own = dict(self.named_parameters(recurse=False, remove_duplicate=False))
+        return state | {"_flat_weights": list(map(own.get, self._flat_weights_names))}
 
     def _by_torch(self, given: Padded, hx: Any) -> tuple[Any, Any]:
         self._update_flat_weights()

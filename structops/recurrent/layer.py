@@ -50,9 +50,16 @@ def in_episodes(a: Layer, starts: Tensor, reverse: bool) -> Layer:
         behind = torch.cat([behind[:1], cuts]).flatten()[rows].reshape(cuts.shape)
     return a._replace(skip_reset=(behind != cuts).flip(0) if reverse else behind != cuts)
 
-# %% ../../nbs/recurrent/12_layer.ipynb #4a042df4
+# %% ../../nbs/recurrent/12_layer.ipynb #e861c859
+def _laid_out(a: Layer) -> Layer:
+    """A norm can magnify rounding, so its sums go in one order whatever the layout."""
+    return (
+        a if a.gain_ih is None else a._replace(**{k: x.contiguous() for k, x in a.reals().items()})
+    )
+
+
 def _derivation(a: Layer, reverse: bool, keep: bool, loop: Any = through_time) -> Any:
-    output, c, kept = loop(by_gate(flipped(a) if reverse else a))
+    output, c, kept = loop(by_gate(_laid_out(flipped(a) if reverse else a)))
     output, kept = (output.flip(0), kept.flip(0)) if reverse else (output, kept)
     return output, c.clone(), kept.detach() if keep else kept.new_empty((0, *kept.shape[1:]))
 
@@ -60,8 +67,9 @@ def _derivation(a: Layer, reverse: bool, keep: bool, loop: Any = through_time) -
 def _backward(*values: Any, needs: Any) -> Gradients:
     d_output, d_c, _, *tensors, reverse, keep, output, c, kept = values
     given = Layer(*tensors)
-    a = by_gate(given)
+    a = by_gate(_laid_out(given))
     d_output = torch.zeros_like(output) if d_output is None else d_output
+    d_output = d_output if a.gain_ih is None else d_output.contiguous()
     d_c = torch.zeros_like(c) if d_c is None else d_c
     if reverse:
         a, d_output, output, kept = flipped(a), d_output.flip(0), output.flip(0), kept.flip(0)

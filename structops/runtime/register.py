@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Autocast', 'Operator', 'register']
 
-# %% ../../nbs/internals/22_register.ipynb #b0ba5884
+# %% ../../nbs/internals/22_register.ipynb #c630bebe
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from operator import contains
@@ -39,7 +40,7 @@ _PLAIN_TYPES |= {f"{kind}?": (*types, type(None)) for kind, types in _PLAIN_TYPE
 _AUTOCAST_DEVICES = "CPU", "CUDA", "MPS", "XPU", "HPU", "IPU", "XLA", "MTIA", "MAIA", "PrivateUse1"
 _LIBRARIES: list[torch.library.Library] = []  # a registration ends when its library is collected
 
-# %% ../../nbs/internals/22_register.ipynb #092bca53
+# %% ../../nbs/internals/22_register.ipynb #85af56a6
 class Operator:
     """A registered operator. Call it with all its `arguments`, by position."""
 
@@ -83,7 +84,7 @@ class Operator:
             try:
                 if not (device := autocast_device(args)):
                     return self._directly(args)
-                with no_autocast():
+                with no_autocast(device):
                     return self._directly(self._cast(args, device))
             except (RuntimeError, ValueError):
                 self._check_types(args)
@@ -167,7 +168,7 @@ class Operator:
         with below_autograd():
             return self.op(*args)
 
-# %% ../../nbs/internals/22_register.ipynb #612d8e92
+# %% ../../nbs/internals/22_register.ipynb #da1c42eb
 _ABSENT, _PLAIN = {type(None)}, {Tensor}
 
 
@@ -200,8 +201,10 @@ class _HandDerived(torch.autograd.Function):
         watched = not plain and (in_transform() or in_forward_mode())
         if rules.backward is None or torch.is_grad_enabled() or watched:
             return rules.for_each_input(rules.gradients(grads, args, outputs, needs), len(args))
-        with no_autocast():
-            found = k.shortcut(k.vjp_name, values, args, ctx.backend) if plain else None
+        found = None
+        if plain:
+            with no_autocast(device) if (device := autocast_device(values)) else nullcontext():
+                found = k.shortcut(k.vjp_name, values, args, ctx.backend)
         if found is None:
             with backend(ctx.backend):
                 found = operator.vjp(*values)

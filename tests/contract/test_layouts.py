@@ -16,8 +16,6 @@ def materialised(x):
 def test_every_layout_gives_the_contiguous_result(row, dtype, each_backend):
     exact = each_backend == "native"  # torch's sums go in another order for other strides
     for name, layout in LAYOUTS.items():
-        if (name, row.variant, exact) == ("expanded rows", "layer_norm", False):
-            continue  # equal rows of weights leave the norm nothing but that order's rounding
         args = sample(row, dtype, batch=(2, 3), largest=32)
         args = args if row.structured and name in CHANGING else map_tensors(layout, args)
         grads = map_tensors(layout, differentiate(row.function, args)[1])

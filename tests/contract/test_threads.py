@@ -60,7 +60,7 @@ def test_threads_start_only_when_allowed_and_worthwhile():
 def started(threads, **sizes):
     torch.set_num_threads(1)
     # torch's own operators, which these call, start threads at any size.
-    others = "matrix_function", "interpolated_matmul", "nce_loss", "sampled_softmax_loss"
+    others = "matrix_function", "polar", "interpolated_matmul", "nce_loss", "sampled_softmax_loss"
     calls = [draw(i, **sizes) for i, row in enumerate(OPERATORS) if row.name not in others]
     torch.set_num_threads(threads)
     before = len(os.listdir("/proc/self/task"))

@@ -137,13 +137,10 @@ class Passes {
     if (carried.norm) {
       T* from = host_.allocate((4 * G + 2) * H);
       host_.sum_rows(carried.norm, 1, B, (4 * G + 2) * H, from);
-      for (auto [sum, rows] : {std::pair{d.gain_ih, G},
-                               {d.b_ih, G},
-                               {d.gain_hh, G},
-                               {d.b_hh, G},
-                               {d.gain_c, 1},
-                               {d.b_c, 1}}) {
-        set(sum, rows, H, from);
+      T* const sums[] = {d.gain_ih, d.b_ih, d.gain_hh, d.b_hh, d.gain_c, d.b_c};
+      for (int i = 0; i < 6; ++i) {
+        const int rows = i < 4 ? G : 1;
+        set(sums[i], rows, H, from);
         from += rows * H;
       }
     } else if (G == kLstmGates && d.b_ih && d.b_hh) {
