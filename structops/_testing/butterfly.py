@@ -237,7 +237,7 @@ def _rotation(input: Tensor, negated: Tensor | None, block: int, inverse: bool) 
     if negated is not None:
         check_type("negated", negated, Tensor)
     check_type("inverse", inverse, bool)
-    signs = None if negated is None else 1.0 - 2 * negated
+    signs = None if negated is None else torch.where(negated, -1.0, 1.0)
     return rotate(input, signs, check_integer("block", block), inverse)
 
 

@@ -86,7 +86,8 @@ def test_an_operator_at_another_batch(name, size):
     check(Calling(function), example, shapes, *others)
 
 
-@each([name for name in EXPORTED if torch.complex64 in ROWS[name].dtypes])
+# A module's row calls what lies beneath it, and it is the module that makes the pairs.
+@each([k for k in EXPORTED if torch.complex64 in ROWS[k].dtypes and not k.startswith("nn.")])
 def test_complex_arguments_are_pairs(name):
     function, example = call_of(ROWS[name], torch.complex64)
     check(Calling(function), example, None, call_of(ROWS[name], torch.complex64, seed=1)[1])

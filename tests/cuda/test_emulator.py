@@ -25,7 +25,7 @@ TRIALS = {
     "vecchia": ("vecchia_conditional", 9),
 }
 OWN_TRIALS = {"butterfly/hadamard_cuda.cu": ("hadamard_transform", 9, 4096)}
-OWN_TRIALS["butterfly/rotation_cuda.cu"] = "nn.HadamardRotation", 9, 4096
+OWN_TRIALS["butterfly/rotation_cuda.cu"] = "nn.HadamardRotation", 600, 4096
 EXCHANGE, LAUNCH = "common/cuda/thread_exchange.cuh", "common/cuda/launch.cuh"
 USERS = {EXCHANGE: "butterfly"}
 BARRIERS = [
