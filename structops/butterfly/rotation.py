@@ -32,11 +32,12 @@ from ..runtime.rules import Gradients, Spec
 from ..runtime.sharing import unexpanded, written_out
 from ..runtime.traceable import leaf
 
-# %% ../../nbs/butterfly/16_rotation.ipynb #da0779e8
+# %% ../../nbs/butterfly/16_rotation.ipynb #76beccd2
 def hartley_matrix(K: int, like: Tensor) -> Tensor:
     """√K C, in the dtype of `like`. Whole turns are taken out exactly."""
     j = torch.arange(K, device=like.device)
-    angles = precise((j[:, None] * j % K).to(like.dtype)) * (2 * math.pi / K)
+    steps = (j[:, None] * j + K // 2) % K - K // 2
+    angles = precise(steps.to(like.dtype)) * (2 * math.pi / K)
     return (angles.cos() + angles.sin()).to(like.dtype)
 
 # %% ../../nbs/butterfly/16_rotation.ipynb #9f7e420f

@@ -76,7 +76,10 @@ struct Rotation {
   bool inverse;
 
   int64_t block() const { return int64_t{order} << bits; }
-  double angle(int i) const { return 6.283185307179586477 * i / order; }
+  // Within half a turn of zero, where it rounds least.
+  double angle(int i) const {
+    return (2 * i > order ? i - order : i) * (6.283185307179586477 / order);
+  }
 };
 
 void rotate(const Rotation& job, Executor on);
