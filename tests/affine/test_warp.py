@@ -316,3 +316,20 @@ def test_a_matrix_in_pixels_is_differentiable_and_bad_ones_are_refused():
     ]:
         with pytest.raises((ValueError, TypeError), match=f"^{message}.* got "):
             theta_from_pixels(*args, **options)
+
+
+@pytest.mark.fuzz
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 8, 9])
+@pytest.mark.parametrize("planes", [(), (5,)], ids=["image", "volume"])
+def test_folded_rows_in_bands_that_threads_cut(dtype, width, planes):
+    d = 2 + len(planes)
+    image, theta, u, size = problem(d, count=2, shape=(9, 12, 11), size=(*planes, 71, width))
+    for moved, zoom in (None, 0.4), (u, 1), (u.mT.contiguous().mT, 0.4):
+        tensors = image.repeat(1, 40, *[1] * d), zoom * theta, moved
+        args = *(x if x is None else x.to(dtype) for x in tensors), size, "bilinear", "zeros", False
+        wide = [x.double() if isinstance(x, torch.Tensor) else x for x in args]
+        expected, grads = differentiate(in_torch, wide)
+        with threads(3):
+            found, _ = differentiate(positional, args, [g.to(dtype) for g in grads])
+        assert_agree([y.double() for y in found], expected, 200 * torch.finfo(dtype).eps)

@@ -37,16 +37,12 @@ STRUCTOPS_INLINE void spread(const Warp& warp, const Taps<T, D, K>& taps, const 
   }
 }
 
-template <int Half>
-constexpr int zipped(int lane) {
-  return Half * kLanes<float> / 2 + lane / 2 + lane % 2 * kLanes<float>;
-}
-
-// The same for taps that are `all_within`: one add serves two. Neighbouring lanes are taken far
-// apart in time, as a load must wait for a store that it partly overlaps.
+// The same for taps that are `all_within`: one add serves two. A load must wait for a store that
+// it partly overlaps, or seems to from a whole number of pages away. So neighbouring lanes are
+// taken far apart in time, and a lane's loads all come before its stores.
 template <int D>
 STRUCTOPS_INLINE void spread_pairs(const Warp& warp, const Taps<float, D, 2>& taps,
-                                   const float* grad, float* d_image, int count) {
+                                   const float* grad, float* d_image, int count, uintptr_t ahead) {
   using Pair = Vec<float, 2>;
   constexpr int kW = kLanes<float>, kPairs = 1 << (D - 1);
   const int64_t strides[] = {1, warp.in[0], warp.in[0] * warp.in[1]};
@@ -60,8 +56,8 @@ STRUCTOPS_INLINE void spread_pairs(const Warp& warp, const Taps<float, D, 2>& ta
     for (int i = 0; i < kPairs; ++i) {
       const Vec<float> left = g * taps.corner(2 * i).weight,
                        right = g * taps.corner(2 * i + 1).weight;
-      store(terms[i], shuffle<zipped<0>>(left, right));
-      store(terms[i] + kW, shuffle<zipped<1>>(left, right));
+      store(terms[i], shuffle<in_turn<float, 0>>(left, right));
+      store(terms[i] + kW, shuffle<in_turn<float, 1>>(left, right));
     }
     asm("" : "+m"(terms));
     float* const plane = d_image + c * warp.image();
@@ -70,11 +66,14 @@ STRUCTOPS_INLINE void spread_pairs(const Warp& warp, const Taps<float, D, 2>& ta
       for (int step = 0; step < kW; step += 4) {
         const int lane = start + step;
         float* const corner = plane + first.lane[lane];
+        const auto to = [&](int i) { return corner + i % 2 * strides[1] + i / 2 * strides[2]; };
+        Pair sums[kPairs];
         STRUCTOPS_UNROLL
-        for (int i = 0; i < kPairs; ++i) {
-          float* const to = corner + i % 2 * strides[1] + i / 2 * strides[2];
-          store(to, load<Pair>(to) + load<Pair>(terms[i] + 2 * lane));
-        }
+        for (int i = 0; i < kPairs; ++i)
+          sums[i] = load<Pair>(to(i)) + load<Pair>(terms[i] + 2 * lane);
+        STRUCTOPS_UNROLL
+        for (int i = 0; i < kPairs; ++i) store(to(i), sums[i]);
+        if (start % 2 == 0) prefetch_beyond(to(kPairs - 1), ahead);
       }
     }
   }
@@ -91,7 +90,7 @@ STRUCTOPS_INLINE bool clear_of_padding(const Warp& warp, const Line<T, D>& line,
 template <class T, int D, int K>
 __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> share) {
   using V = Vec<T>;
-  const int64_t width = warp.out[0], pixels = warp.pixels();
+  const int64_t pixels = warp.pixels();
   const int64_t first_sample = share.begin / warp.out[1] / warp.out[2];
   const bool moves = K > 1 && (share.d_matrices || share.d_displacement);
   const Fetch<T> fetch = fetch_for<T>(warp);
@@ -107,7 +106,7 @@ __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> shar
     const T* const grad = share.grad + line.sample * warp.channels * pixels + line.first_pixel();
     V sums[D] = {}, moments[D] = {};
     const auto take = [&](int64_t x, const V* pulls) {
-      const int count = std::min<int64_t>(kLanes<T>, width - x);
+      const int count = std::min<int64_t>(kLanes<T>, line.pixels - x);
       STRUCTOPS_UNROLL
       for (int a = 0; a < D; ++a) {
         const V pull = line.lanes < T(count) ? pulls[a] : V{};
@@ -124,18 +123,19 @@ __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> shar
       if constexpr (kUsual)
         interior.pull(reinterpret_cast<const float*>(image), grad, line.ahead(), take);
     };
-    for (int64_t x = 0; x < width; x += kLanes<T>) {
-      const int count = std::min<int64_t>(kLanes<T>, width - x);
+    for (int64_t x = 0; x < line.pixels; x += kLanes<T>) {
+      const int count = std::min<int64_t>(kLanes<T>, line.pixels - x);
       V at[D], pulls[D] = {};
       line.coordinates(x, count, at);
       bool is_spread = !d_image;
       if constexpr (kUsual) {
         if (clear_of_padding(warp, line, at)) {
-          if (d_image) spread_pairs(warp, Taps<T, D, K>(at), grad + x, d_image, count);
+          if (d_image)
+            spread_pairs(warp, Taps<T, D, K>(at), grad + x, d_image, count, line.ahead());
           is_spread = true;
           if (!moves) continue;
           if (fetch == fetch_pairs) {
-            if (interior.place(x, at)) finish();
+            if (interior.place(x, count, at)) finish();
             continue;
           }
         } else if (line.all_in_zeros(at)) {
@@ -169,6 +169,7 @@ __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> shar
       const double sum = lane_sum(sums[a]);
       entries[0] += lane_sum(moments[a]), entries[D] += sum;
       for (int b = 1; b < D; ++b) entries[b] += sum * line.centred(b);
+      if (line.rows > 1) entries[1] += lane_sum(sums[a] * line.folded_rows);
     }
   });
 }

@@ -11,7 +11,7 @@ template <class T, class N, int D, int K, class Write>
 STRUCTOPS_INLINE void each_vector(const Warp& warp, char* output, int64_t begin, int64_t end,
                                   Write write) {
   constexpr int kTaps = Taps<T, D, K>::kCount;
-  const int64_t bytes = warp.pixel.bytes, width = warp.out[0], plane = warp.pixels() * bytes;
+  const int64_t bytes = warp.pixel.bytes, plane = warp.pixels() * bytes;
   const Fetch<N> fetch = fetch_for<N>(warp);
   Interior<D> interior(warp);
   each_row<T, D>(warp, begin, end, [&](const Line<T, D>& line) {
@@ -24,8 +24,8 @@ STRUCTOPS_INLINE void each_vector(const Warp& warp, char* output, int64_t begin,
                              line.ahead());
       }
     };
-    for (int64_t x = 0; x < width; x += kLanes<T>) {
-      const int count = std::min<int64_t>(kLanes<T>, width - x);
+    for (int64_t x = 0; x < line.pixels; x += kLanes<T>) {
+      const int count = std::min<int64_t>(kLanes<T>, line.pixels - x);
       const auto visit = [&](const Taps<T, D, K>& taps) {
         Integers<T> offsets[kTaps];
         taps.locate(warp.strides, offsets);
@@ -43,7 +43,7 @@ STRUCTOPS_INLINE void each_vector(const Warp& warp, char* output, int64_t begin,
         if (line.all_within(at)) {
           if (fetch != fetch_pairs) {
             visit(Taps<T, D, K>(at));
-          } else if (interior.place(x, at)) {
+          } else if (interior.place(x, count, at)) {
             finish();
           }
           continue;

@@ -20,8 +20,8 @@ class Interior {
 
   bool empty() const { return size_ == 0; }
 
-  // Takes the vector at column x, whose coordinates are `all_within`. Returns whether it is full.
-  STRUCTOPS_INLINE bool place(int64_t x, const V (&at)[D]) {
+  // Takes `count` pixels from column x on, which are `all_within`. Returns whether it is full.
+  STRUCTOPS_INLINE bool place(int64_t x, int count, const V (&at)[D]) {
     Integers<float> offset = {};
     STRUCTOPS_UNROLL
     for (int a = 0; a < D; ++a) {
@@ -29,7 +29,7 @@ class Interior {
       fractions_[size_][a] = at[a] - __builtin_convertvector(index, V);
       offset += a ? index * int32_t(warp_.strides[a]) : index;
     }
-    store(offsets_[size_], offset), columns_[size_] = x;
+    store(offsets_[size_], offset), columns_[size_] = x, counts_[size_] = count;
     return ++size_ == kMost;
   }
 
@@ -38,8 +38,8 @@ class Interior {
     for (int64_t c = 0; c < warp_.channels; ++c, row += warp_.pixels()) {
       for (int i = 0; i < size_; ++i) {
         const V value = read(image + c * warp_.channel_stride, i, ahead).value;
-        count(i) == kW ? store(row + columns_[i], value)
-                       : store_first(row + columns_[i], value, count(i));
+        counts_[i] == kW ? store(row + columns_[i], value)
+                         : store_first(row + columns_[i], value, counts_[i]);
       }
     }
     size_ = 0;
@@ -55,14 +55,12 @@ class Interior {
   }
 
  private:
-  int count(int i) const { return std::min<int64_t>(kW, warp_.out[0] - columns_[i]); }
-
   __attribute__((noinline)) void sum_pulls(const float* image, const float* grad, uintptr_t ahead,
                                            V (*pulls)[D]) {
     for (int64_t c = 0; c < warp_.channels; ++c, grad += warp_.pixels()) {
       for (int i = 0; i < size_; ++i) {
         const auto found = read(image + c * warp_.channel_stride, i, ahead);
-        const V g = load_first(grad + columns_[i], count(i));
+        const V g = load_first(grad + columns_[i], counts_[i]);
         STRUCTOPS_UNROLL
         for (int a = 0; a < D; ++a) pulls[i][a] = (c ? pulls[i][a] : V{}) + g * found.slopes[a];
       }
@@ -75,9 +73,9 @@ class Interior {
     Reading<V, D> low, high;
     if constexpr (A == D) {
       STRUCTOPS_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const int64_t at = offsets_[i][k * kW / 4] + k % 2 * warp_.strides[D - 1];
-        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(pixels + at) + ahead));
+      for (int k = 0; k < kW; k += 2) {
+        const int64_t at = offsets_[i][k] + warp_.strides[D - 1];
+        prefetch_beyond(pixels + at, ahead);
       }
     }
     if constexpr (A == 1) {
@@ -98,7 +96,7 @@ class Interior {
   }
 
   const Warp& warp_;
-  int size_ = 0;
+  int size_ = 0, counts_[kMost];
   int64_t columns_[kMost];
   alignas(V) int32_t offsets_[kMost][kW];
   V fractions_[kMost][D];

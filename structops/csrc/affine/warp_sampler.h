@@ -19,22 +19,35 @@ inline Threads workers_for(const Warp& warp, Threads on) {
   return on;
 }
 
-// A row of the output, and the line in the input that it reads.
+// A row of the output, and the line in the input that it reads. Rows that would fill at most half a
+// vector are folded: several make one line, as they lie side by side in the output.
+//
+// A volume is walked in bands of a few rows, each through all the planes. What one plane's rows
+// read is then still in the cache for the next.
 template <class T, int D>
 class Line {
  public:
   using V = Vec<T>;
 
+  // Rows are numbered in the order of that walk.
   Line(const Warp& warp, int64_t row) : warp_(warp) {
-    sample = row / warp.out[1] / warp.out[2];
-    at_[1] = row % warp.out[1], at_[2] = row / warp.out[1] % warp.out[2];
-    for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane;
+    const int64_t height = warp.out[1], depth = warp.out[2], width = warp.out[0];
+    sample = row / height / depth, row %= height * depth;
+    enter_band(D == 2 ? 0 : row / (kBand * depth) * kBand);
+    row -= band_ * depth;
+    at_[1] = band_ + row % (band_end_ - band_), at_[2] = row / (band_end_ - band_);
+    fold_ = std::max<int64_t>(1, kLanes<T> / width);
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      lanes[lane] = lane;
+      columns_[lane] = fold_ > 1 ? lane % width : lane;
+      folded_rows[lane] = fold_ > 1 ? std::min(lane / width, fold_ - 1) : 0;
+    }
     for (int a = 0; a < D; ++a) last_[a] = warp.in[a] - 1;
     read_theta();
   }
 
-  int64_t sample;
-  V lanes;
+  int64_t sample, rows, pixels;
+  V lanes, folded_rows;  // each lane's number, and how many rows past the first it is
 
   uintptr_t ahead() const { return ahead_; }  // in bytes, as in `prefetch`
 
@@ -43,26 +56,35 @@ class Line {
   // An index of the output, less the middle one.
   double centred(int b) const { return at_[b] - 0.5 * (warp_.out[b] - 1); }
 
-  void start() {
+  // Takes as many rows as it can, of the next `most`.
+  STRUCTOPS_INLINE void start(int64_t most) {
+    rows = std::min({fold_, most, band_end_ - at_[1]}), pixels = rows * warp_.out[0];
+    using Wide = Vec<double, kLanes<T>>;
+    STRUCTOPS_UNROLL
     for (int a = 0; a < D; ++a) {
       double origin = matrix_[a][D] + 0.5 * (warp_.in[a] - 1);
-      for (int b = 1; b < D; ++b) origin += matrix_[a][b] * centred(b);
-      origin_[a] = origin;
+      if (D == 3) origin += matrix_[a][2] * centred(2);
+      if (fold_ == 1) {
+        origin_[a] = V{} + T(origin + matrix_[a][1] * centred(1));
+      } else {
+        const Wide y = centred(1) + __builtin_convertvector(folded_rows, Wide);
+        origin_[a] = __builtin_convertvector(origin + matrix_[a][1] * y, V);
+      }
     }
     const int64_t* const strides = warp_.displacement_strides;
     moved_ = sample * warp_.displacement_sample_stride + at_[1] * strides[1] + at_[2] * strides[2];
   }
 
-  // To the next row. There must be one.
+  // Past those rows. There must be more.
   void advance() {
-    if (++at_[1] < warp_.out[1]) return;
-    if (at_[1] = 0; ++at_[2] < warp_.out[2]) return;
-    at_[2] = 0, ++sample;
-    read_theta();
+    if ((at_[1] += rows) < band_end_) return;
+    if (at_[1] = band_; ++at_[2] < warp_.out[2]) return;
+    at_[2] = 0, enter_band(band_end_ < warp_.out[1] ? band_end_ : 0);
+    if (band_ == 0) ++sample, read_theta();
   }
 
   STRUCTOPS_INLINE V centred_columns(int64_t x) const {
-    return lanes + T(x - 0.5 * (warp_.out[0] - 1));
+    return columns_ + T(x - 0.5 * (warp_.out[0] - 1));
   }
 
   // Coordinate a of `count` pixels from column x on.
@@ -103,19 +125,24 @@ class Line {
   }
 
   // A turned row runs across the input's, which no hardware prefetcher follows. So this asks for
-  // what a few of these taps will read some rows later.
+  // what a few of these taps will read some rows or planes later.
   template <int Count>
   STRUCTOPS_INLINE void prefetch(const char* pixels, const Integers<T> (&offsets)[Count]) const {
-    const uintptr_t later = reinterpret_cast<uintptr_t>(pixels) + ahead_, bytes = warp_.pixel.bytes;
     STRUCTOPS_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const uintptr_t at = offsets[i % 2 ? Count - 1 : 0][i * kLanes<T> / 4];
-      __builtin_prefetch(reinterpret_cast<const void*>(later + at * bytes));
+      const uintptr_t at = offsets[Count - 1][i * kLanes<T> / 4];
+      prefetch_beyond(pixels, ahead_ + at * warp_.pixel.bytes);
     }
   }
 
  private:
-  static constexpr double kRowsAhead = 8;
+  static constexpr int64_t kBand = 32;
+  static constexpr double kAhead = D == 2 ? 8 : 2;  // rows, or planes
+
+  void enter_band(int64_t first) {
+    at_[1] = band_ = first;
+    band_end_ = D == 2 ? warp_.out[1] : std::min(first + kBand, warp_.out[1]);
+  }
 
   void read_theta() {
     ahead_ = 0;
@@ -123,9 +150,9 @@ class Line {
     for (int a = 0; a < D; ++a) {
       for (int b = 0; b <= D; ++b) matrix_[a][b] = warp_.in_pixels(theta[a * (D + 1) + b], a, b);
       step_[a] = matrix_[a][0];
-      const double pixels = kRowsAhead * matrix_[a][1];
-      if (std::fabs(pixels) < 1e6)
-        ahead_ += uintptr_t(int64_t(pixels)) * warp_.strides[a] * warp_.pixel.bytes;
+      const double later = kAhead * matrix_[a][D - 1];
+      if (std::fabs(later) < 1e6)
+        ahead_ += uintptr_t(std::llround(later)) * warp_.strides[a] * warp_.pixel.bytes;
     }
   }
 
@@ -137,20 +164,24 @@ class Line {
   template <class S>
   __attribute__((noinline)) V strided(int64_t first, int64_t stride, int count) const {
     const S* const from = static_cast<const S*>(warp_.displacement) + first;
-    if (count == kLanes<T>) {
+    if (count == kLanes<T> && fold_ == 1) {
       if (stride == 1) return __builtin_convertvector(load<Vec<S, kLanes<T>>>(from), V);
       return every(from, stride, std::make_index_sequence<kLanes<T>>{});
     }
     V result = {};
-    for (int lane = 0; lane < count; ++lane) result[lane] = from[lane * stride];
+    for (int lane = 0; lane < count; ++lane) {
+      const int64_t row = folded_rows[lane], column = columns_[lane];
+      result[lane] = from[column * stride + row * warp_.displacement_strides[1]];
+    }
     return result;
   }
 
   const Warp& warp_;
-  int64_t at_[3], moved_;
+  int64_t at_[3], band_, band_end_, fold_, moved_;
   uintptr_t ahead_;
   double matrix_[D][D + 1];
-  T origin_[D], step_[D], last_[D];
+  V columns_, origin_[D];
+  T step_[D], last_[D];
 };
 
 // A value, and its slopes along the axes.
@@ -248,13 +279,13 @@ struct Taps {
   static constexpr int span(int axes) { return axes == 0 ? 1 : axes == 1 ? K : K * K; }
 };
 
-// Calls visit(line) for each row in [begin, end), which is not empty.
+// Calls visit(line) for the rows in [begin, end), which is not empty.
 template <class T, int D, class Visit>
 STRUCTOPS_INLINE void each_row(const Warp& warp, int64_t begin, int64_t end, Visit visit) {
   for (Line<T, D> line(warp, begin);; line.advance()) {
-    line.start();
+    line.start(end - begin);
     visit(line);
-    if (++begin == end) return;
+    if ((begin += line.rows) == end) return;
   }
 }
 

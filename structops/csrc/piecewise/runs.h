@@ -170,11 +170,6 @@ class Run {
     }
   }
 
-  template <int kHalf>
-  static constexpr int zip(int lane) {
-    return kHalf * kW / 2 + lane / 2 + lane % 2 * kW;
-  }
-
   // Vectors work out each element's bin and its two terms, and call also(i, piece). No instruction
   // set adds to bins that may collide, so those adds go an element at a time, both terms in one.
   template <class Also>
@@ -184,8 +179,8 @@ class Run {
     each_index(x, index, [&](int64_t i, V spacing, V piece) {
       const V inner_end = piece < 0 ? piece + 1 : piece, mass = load<V>(g + i);
       const V moment = mass * (load<V>(x + i) - spacing * inner_end);
-      store(terms + 2 * i, shuffle<zip<0>>(mass, moment));
-      store(terms + 2 * i + kW, shuffle<zip<1>>(mass, moment));
+      store(terms + 2 * i, shuffle<in_turn<T, 0>>(mass, moment));
+      store(terms + 2 * i + kW, shuffle<in_turn<T, 1>>(mass, moment));
       also(i, piece);
     });
     add_terms(histograms, index, terms);

@@ -64,14 +64,19 @@ class Stretch {
 // that each column is an array, kRows from the next.
 template <class T>
 class Tile {
-  static constexpr int kW = kLanes<T>;
+  static constexpr int kW = kLanes<T>, kShortRow = 128;
 
  public:
   static constexpr int kRows = 128;
   using Buffer = Vec<T>[kRows];
 
   Tile(Dtype dtype, int64_t offset, int64_t stride, int rows, int columns)
-      : dtype_(dtype), offset_(offset), stride_(stride), rows_(rows), columns_(columns) {}
+      : dtype_(dtype),
+        offset_(offset),
+        stride_(stride),
+        left_(offset % stride),
+        rows_(rows),
+        columns_(columns) {}
 
   __attribute__((noinline, flatten)) const T* read(const void* data, Vec<T>* buffer) const {
     with_storage<T>(dtype_, [&](auto storage) {
@@ -98,14 +103,15 @@ class Tile {
     if (data) put(data, buffer);
   }
 
-  // Asks for a share of a later tile, beside the work on the column that starts `at`: a processor
-  // cannot follow so many rows at once. The addresses may be past the tensor's end.
+  // Asks for a share of later tiles, beside the work on the column that starts `at`: a processor
+  // cannot follow so many rows at once. Short rows are asked for whole, in the order of memory.
   STRUCTOPS_INLINE void prefetch(const void* data, int at) const {
-    const int64_t bytes = bytes_of(dtype_), first = at / kW;
-    uintptr_t row = reinterpret_cast<uintptr_t>(data) + (offset_ + first * stride_) * bytes + 128;
-    for (int r = 0; data && r < kRows / kW; ++r, row += stride_ * bytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(row), 0, 2);
-    }
+    const int64_t bytes = bytes_of(dtype_);
+    const bool whole = stride_ <= kShortRow;
+    const int64_t step = (whole ? kW : stride_) * bytes;
+    int64_t next = whole ? (offset_ + kRows * stride_ + left_ * (kRows - 1) + at) * bytes
+                         : (offset_ + at / kW * stride_) * bytes + 128;
+    for (int r = 0; data && r < kRows / kW; ++r, next += step) prefetch_beyond<2>(data, next);
   }
 
  private:
@@ -126,7 +132,7 @@ class Tile {
   }
 
   Dtype dtype_;
-  int64_t offset_, stride_;
+  int64_t offset_, stride_, left_;
   int rows_, columns_;
 };
 

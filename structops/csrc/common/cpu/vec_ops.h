@@ -85,6 +85,12 @@ constexpr int every_other(int lane) {
   return 2 * lane + Part;
 }
 
+// The lanes of two vectors by turns: the first half of them, or the second.
+template <class T, int Half>
+constexpr int in_turn(int lane) {
+  return Half * kLanes<T> / 2 + lane / 2 + lane % 2 * kLanes<T>;
+}
+
 // Lane k of the result is the sum of the lanes of x[k]. There are as many vectors as lanes.
 template <class V, int Count>
 STRUCTOPS_INLINE V lane_sums(const V (&x)[Count]) {
@@ -99,6 +105,12 @@ STRUCTOPS_INLINE V lane_sums(const V (&x)[Count]) {
     }
     return lane_sums(pairs);
   }
+}
+
+// The address need not be that of any object.
+template <int Locality = 3>
+STRUCTOPS_INLINE void prefetch_beyond(const void* from, uintptr_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + bytes), 0, Locality);
 }
 
 // The first `count` lanes from memory, and zeros in the rest, whose memory is not touched.
