@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affine_product', 'affine_product_backward', 'baddbmm']
 
-# %% ../../nbs/affine/10_baddbmm.ipynb #bc03e10e
+# %% ../../nbs/affine/10_baddbmm.ipynb #8eaf9974
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -23,8 +23,16 @@ from structops.runtime.arguments import (
     is_one,
     shape_error,
 )
+from ..runtime.backends import current_backend
 from ..runtime.internals import autocast_device, nothing_intercepts
-from ..runtime.precision import FULL_DTYPES, as_factors, full_matmul, rounded, widened
+from structops.runtime.precision import (
+    FULL_DTYPES,
+    REAL_DTYPES,
+    as_factors,
+    full_matmul,
+    rounded,
+    widened,
+)
 from ..runtime.register import register
 from ..runtime.rules import Gradients, Spec, without_autocast
 from ..runtime.sharing import unexpanded, written_out
@@ -135,7 +143,7 @@ def _product(
     full = C.expand(shape), A.expand(*batch, m, k), B.expand(*batch, k, n)
     return torch.baddbmm(*(x.flatten(0, -3) for x in full), **scales).view(shape)
 
-# %% ../../nbs/affine/10_baddbmm.ipynb #9d363c5f
+# %% ../../nbs/affine/10_baddbmm.ipynb #17f0011c
 def _shortcut(input: Any, batch1: Any, batch2: Any, beta: Any, alpha: Any) -> Tensor | None:
     """The result of a call that is as torch would have it, or `None` to go the long way."""
     try:
@@ -147,7 +155,7 @@ def _shortcut(input: Any, batch1: Any, batch2: Any, beta: Any, alpha: Any) -> Te
         return None
     if not (abs(beta) < 2**63 and abs(alpha) < 2**63):
         return None
-    if dtypes[0] not in FULL_DTYPES or not dtypes[0] is dtypes[1] is dtypes[2]:
+    if dtypes[0] not in REAL_DTYPES or not dtypes[0] is dtypes[1] is dtypes[2]:
         return None
     if not input.layout is batch1.layout is batch2.layout is torch.strided:
         return None
@@ -157,7 +165,10 @@ def _shortcut(input: Any, batch1: Any, batch2: Any, beta: Any, alpha: Any) -> Te
             return None
     if not input.device == batch1.device == batch2.device:
         return None
-    if max(m, k, n) > LARGEST_SIDE[input.is_cuda]:
+    few = 0 < count * m * k * n <= 4096 and current_backend() == "auto"
+    if not few and dtypes[0] in HALF_DTYPES:
+        return None
+    if few or max(m, k, n) > LARGEST_SIDE[input.is_cuda]:
         return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
     input = _expanded(input, (count, m, n))
     return cast(Tensor, _operator(input, batch1, batch2, float(beta), float(alpha)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slices', 'scores', 'scores_backward', 'index_linear', 'IndexLinear']
 
-# %% ../../nbs/affine/12_indexed.ipynb #fbf0c7b5
+# %% ../../nbs/affine/12_indexed.ipynb #c11f6fb0
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,8 @@ from structops.runtime.arguments import (
     is_readable,
     shape_error,
 )
-from ..runtime.backends import SLOW
+from ..runtime.backends import SLOW, current_backend
+from ..runtime.internals import at_most_autocast
 from ..runtime.modules import real_dtype
 from structops.runtime.precision import (
     REAL_DTYPES,
@@ -126,7 +127,31 @@ _operator = register(
     onnx=_at_once,
 )
 
-# %% ../../nbs/affine/12_indexed.ipynb #7316e863
+# %% ../../nbs/affine/12_indexed.ipynb #7f51f152
+def _rows_backward(g: Tensor, W: Tensor, words: Tensor, *, needs: Sequence[bool]) -> Gradients:
+    if not is_readable(g) or torch.is_grad_enabled() or not at_most_autocast((g,)):
+        return _added(None, W.shape[0], words, g), None
+    return _operator.vjp(g.new_ones(len(g), 1), g, W, None, words[:, None], 2)[1], None
+
+
+_table_rows = register(
+    "table_rows(Tensor weight, Tensor words) -> Tensor",
+    shape=lambda W, words: [((*words.shape, W.shape[1]), W.dtype)],
+    derivation=rows_of,
+    backward=_rows_backward,
+    autocast=None,
+)
+
+
+def _is_eager(*tensors: Tensor) -> bool:
+    return is_readable(tensors[-1]) and at_most_autocast(tensors)
+
+
+def _rows(W: Tensor, words: Tensor) -> Any:
+    large = _is_eager(W, words) and W.requires_grad and W.numel() >= 2**20 and W.is_contiguous()
+    return _table_rows(W, words) if large else rows_of(W, words)
+
+# %% ../../nbs/affine/12_indexed.ipynb #3c9d3341
 def _cut_down(
     weight: Tensor, bias: Tensor | None, words: Tensor, sparse: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -135,7 +160,7 @@ def _cut_down(
         check_indices("indices", words, weight.shape[0])
     words = words.long().where(words >= 0, weight.shape[0])  # or a compiled lookup would wrap
     if not sparse:
-        return rows_of(weight, words), None if bias is None else rows_of(bias, words)
+        return _rows(weight, words), None if bias is None else rows_of(bias, words)
     rows = F.embedding(words, weight, sparse=True)
     return rows, None if bias is None else bias.gather(0, words, sparse_grad=True)
 
@@ -152,11 +177,25 @@ def _by_product(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
     s = full_matmul(widened(x).unsqueeze(-2), rows.mT).squeeze(-2)
     return s if b is None else s + b.view(j.shape)
 
-# %% ../../nbs/affine/12_indexed.ipynb #05c2aea6
+# %% ../../nbs/affine/12_indexed.ipynb #7f8e1ca8
+def _is_small_table(x: Tensor, W: Tensor, j: Tensor) -> bool:
+    if not _is_eager(x, W, j) or not W.shape[0] <= 2 * j.shape[-1] <= 2**11:
+        return False
+    if j.numel() * (W.shape[1] + 16) < 2**18 or current_backend() != "auto":
+        return False
+    return all(math.isfinite(v.detach().sum().item()) for v in (x, W))
+
+
+def _in_full(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Tensor:
+    check_indices("indices", j, W.shape[0])
+    s = full_matmul(widened(x), widened(W).mT)
+    return (s if b is None else s + b).gather(-1, j.long())
+
+# %% ../../nbs/affine/12_indexed.ipynb #5c2b63c3
 def _by_kernel(x: Tensor, W: Tensor, b: Tensor | None, j: Tensor) -> Any:
     """Moves the dimensions along which `x` is shared into the picks."""
     if x.shape[:-1] == j.shape[:-1]:
-        return _operator(x, W, b, j)
+        return (_in_full if _is_small_table(x, W, j) else _operator)(x, W, b, j)
     batch = common_batch({"input": x.shape, "indices": j.shape}, 1)
     shared = [dim for dim, size in enumerate(batch) if x.shape[dim] != size]
     last = list(range(len(batch) - len(shared), len(batch)))

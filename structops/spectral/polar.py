@@ -124,7 +124,7 @@ def orthogonal_factor(A: Tensor, proper: bool, rounding: float) -> tuple[Tensor,
     factors = tall_svd(A.detach(), proper, rounding)
     return _factor(A, *factors, rounding), *factors
 
-# %% ../../nbs/spectral/18_polar.ipynb #89639a82
+# %% ../../nbs/spectral/18_polar.ipynb #e7f04ba0
 def _nan_if_reaches(part: Tensor, whole: Tensor, like: Tensor) -> Tensor:
     sizes = [x.detach().abs().amax((-2, -1), keepdim=True) for x in (part, whole)]
     reaches = sizes[0] > math.sqrt(torch.finfo(like.dtype).eps) * sizes[1]
@@ -150,7 +150,7 @@ _kink = register(
 
 def _with_kink(P: Tensor, A: Tensor, U: Tensor, S: Tensor, V: Tensor) -> Tensor:
     spare = 1 if U.shape[-2] == V.shape[-2] else 0  # a square matrix may lack one rank
-    if S.shape[-1] <= spare:
+    if S.shape[-1] <= spare or (is_readable(S) and not may_be_differentiated(A)):
         return P
     tolerance = Rule.of(U, 0).tolerance
     if is_readable(S) and (S[..., -1 - spare] > tolerance * S[..., 0] * U.shape[-2]).all():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import ROWS, assert_agree, kernels_run_by, threads
 
-from structops import baddbmm
+from structops import backend, baddbmm
 from structops._testing.check import compare, differentiate
 from structops._testing.rows import Source
 from structops.runtime import loader
@@ -55,6 +55,20 @@ def test_only_small_matrices_run_in_the_kernel(sides):
     expected = ["baddbmm", "baddbmm_vjp"] * (max(sides) == 32)
     assert kernels_run_by(lambda: differentiate(baddbmm, args)) == expected
     agree(baddbmm, torch.baddbmm, args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("count", [64, 65])
+def test_by_default_a_few_products_are_left_to_torch(dtype, count):
+    C, A, B = Source(dtype).randn(3, count, 4, 4)
+    for beta, start in (0.5, C[0, 0]), (0, C * math.nan):
+        call, args = partial(baddbmm, beta=beta, alpha=-2), (start, A.mT, B)
+        expected, grads = differentiate(call, args)
+        with backend("auto"):
+            assert kernels_run_by(partial(call, *args)) == ["baddbmm"] * (count == 65)
+            found, _ = differentiate(call, args, grads)
+        assert_agree(found, expected, 4 * torch.finfo(dtype).eps)
+        assert found[0].is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support import ROWS, assert_agree, kernels_run_by, threads
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from structops import index_linear
+from structops import backend, index_linear
 from structops._testing.check import compare, differentiate
 from structops._testing.rows import Source
 from structops.nn import IndexLinear
@@ -49,6 +49,45 @@ def test_shared_indices_take_a_matmul():
     with torch.autocast("cpu"):
         found, expected = (index_linear(x, W, b, k) for k in (j, j.repeat(2, 3, 1)))
     assert_agree(found, expected, 2**-8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_by_default_a_small_table_is_scored_in_full(dtype):
+    x, W, b, j = draw((1000,), (1000, 20), dtype=dtype)
+    expected, grads = differentiate(index_linear, (x, W, b, j))
+    with backend("auto"):
+        assert not kernels_run_by(partial(index_linear, x, W, b, j))
+        found, _ = differentiate(index_linear, (x, W, b, j.int()), grads)
+        assert_agree(found, expected, torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 16))
+        with pytest.raises(IndexError, match="indices must be at least 0 and below 11, got -1"):
+            index_linear(x, W, b, j - 1)
+
+
+def test_in_a_small_table_nan_reaches_only_what_was_picked():
+    x, W, b, j = draw((1000,), (1000, 20))
+    j, W[0] = j.clamp(min=1), torch.nan
+    with backend("auto"):
+        assert all(y.isfinite().all() for y in differentiate(index_linear, (x, W, b, j))[0])
+        W[0], x[0] = 1, torch.inf
+        assert not differentiate(index_linear, (x, W, b, j))[0][2][0].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_kernel_writes_a_large_tables_gradient_for_shared_indices(dtype):
+    randn, j = Source(dtype).randn, torch.tensor([7, 2**17 - 1, 7, 0])
+    args = randn(3, 8), randn(2**17, 8), randn(2**17), j
+    expected, grads = differentiate(by_gathering, args)
+    tolerance = 16 * torch.finfo(dtype).eps
+    assert_agree(differentiate(index_linear, args, grads)[0], expected, tolerance)
+    assert "index_linear_vjp" in kernels_run_by(partial(differentiate, index_linear, args, grads))
+
+    def second_derivative(function):
+        W = args[1].clone().requires_grad_()
+        loss = function(args[0], W, *args[2:]).square().sum()
+        (d_W,) = torch.autograd.grad(loss, W, create_graph=True)
+        return torch.autograd.grad(d_W.square().sum(), W)
+
+    assert_agree(second_derivative(index_linear), second_derivative(by_gathering), tolerance)
 
 
 def test_an_export_from_shared_indices_serves_any():
