@@ -69,23 +69,35 @@ Levels levels_of(const Tensor& tensor) {
   return {rows_of(tensor, true, 1), tensor.stride(0) * static_cast<int64_t>(tensor.element_size())};
 }
 
-// Allocates the gradients that `needs` asks for, and has kernel(d_twiddle, d_input) fill them.
-// The kernel writes an input gradient for every stack; stacks that shared an input are summed here.
+// Allocates the gradients that `needs` asks for, the input's with this shape and type, and has
+// kernel(d_twiddle, d_input) fill them.
 template <class Kernel>
-Gradients chain_gradients(const Twiddle& twiddle, const Shape& stacked, bool shared, int64_t needs,
-                          Kernel kernel) {
+Gradients chain_gradients(const Twiddle& twiddle, const Shape& shape, ScalarType type,
+                          int64_t needs, Kernel kernel) {
   const Tensor& like = twiddle.values;
-  const bool summed = shared && twiddle.chain.nstack > 1;
   Gradient d_twiddle, d_input;
   if (needs & 1) d_twiddle = empty(shape_of(like), like.scalar_type(), like);
-  if (needs & 2) d_input = empty(stacked, summed ? like.scalar_type() : twiddle.type, like);
-  if (std::find(stacked.begin(), stacked.end(), 0) == stacked.end()) {
-    kernel(d_twiddle ? d_twiddle->mutable_data_ptr() : nullptr,
-           d_input ? rows_of(*d_input) : Rows{});
+  if (needs & 2) d_input = empty(shape, type, like);
+  if (std::find(shape.begin(), shape.end(), 0) == shape.end()) {
+    if (needs & 3) kernel(d_twiddle ? d_twiddle->mutable_data_ptr() : nullptr, d_input);
   } else if (d_twiddle) {
     torch::stable::zero_(*d_twiddle);
   }
   if (d_twiddle) d_twiddle = contiguous_as(*d_twiddle, twiddle.type);
+  return {d_twiddle, d_input};
+}
+
+// The same for a kernel that writes an input gradient for every stack. Stacks that shared an input
+// are summed here.
+template <class Kernel>
+Gradients stacked_gradients(const Twiddle& twiddle, const Shape& stacked, bool shared,
+                            int64_t needs, Kernel kernel) {
+  const bool summed = shared && twiddle.chain.nstack > 1;
+  auto [d_twiddle, d_input] =
+      chain_gradients(twiddle, stacked, summed ? twiddle.values.scalar_type() : twiddle.type, needs,
+                      [&](void* d_values, const Gradient& d_rows) {
+                        kernel(d_values, d_rows ? rows_of(*d_rows) : Rows{});
+                      });
   if (d_input && summed) {
     const Shape stack_dim{-2};
     d_input =
@@ -121,7 +133,7 @@ Gradients chain_backward(const Tensor& grad, const Tensor& weights, const Tensor
                     twiddle.stacked_shape(input, twiddle.output_length(output_size)));
   const Shape stacked = twiddle.stacked_shape(input, input.size(-1));
   const bool shared = tied || input.size(-2) == 1;
-  return chain_gradients(
+  return stacked_gradients(
       twiddle, stacked, shared, needs, [&](void* d_twiddle, const Rows& d_input) {
         multiply_backward(twiddle.chain, rows_of(readable(input, !tied), !tied),
                           rows_of(readable(grad)), d_twiddle, d_input, device.executor());
@@ -175,18 +187,13 @@ std::tuple<Gradient, Gradient, Gradient> linear_backward(Tensor grad, Tensor wei
   const Device device(input, deterministic);
   const Twiddle twiddle(weights, false, increasing_stride);
   require_alike(grad, input, linear_shape(twiddle, input, bias, size));
-  Gradient d_twiddle, d_input, d_bias;
-  if (needs & 1) d_twiddle = empty(shape_of(weights), twiddle.values.scalar_type(), input);
-  if (needs & 2) d_input = empty(shape_of(input), twiddle.type, input);
-  if (input.numel() > 0 && needs & 3) {
-    multiply_backward(twiddle.chain, rows_of(readable(input, false), false),
-                      rows_of(readable(grad, false), false),
-                      d_twiddle ? d_twiddle->mutable_data_ptr() : nullptr,
-                      d_input ? rows_of(*d_input, false) : Rows{}, device.executor());
-  } else if (d_twiddle) {
-    torch::stable::zero_(*d_twiddle);
-  }
-  if (d_twiddle) d_twiddle = contiguous_as(*d_twiddle, twiddle.type);
+  const auto [d_twiddle, d_input] = chain_gradients(
+      twiddle, shape_of(input), twiddle.type, needs, [&](void* d_values, const Gradient& d_rows) {
+        multiply_backward(twiddle.chain, rows_of(readable(input, false), false),
+                          rows_of(readable(grad, false), false), d_values,
+                          d_rows ? rows_of(*d_rows, false) : Rows{}, device.executor());
+      });
+  Gradient d_bias;
   if (bias && needs & 4) {
     Shape batch(grad.dim() - 1);
     std::iota(batch.begin(), batch.end(), 0);
@@ -241,13 +248,14 @@ Gradients levels_backward(Tensor grad, Tensor weights, Tensor, bool increasing_s
   const Shape stacked(shape.begin() + 1, shape.end());
   const bool every_level = grad.dim() == saved.dim();
   STRUCTOPS_REQUIRE(shape_of(grad) == (every_level ? shape : stacked));
-  return chain_gradients(twiddle, stacked, true, needs, [&](void* d_twiddle, const Rows& d_input) {
-    grad = readable(grad, true, every_level);
-    saved = readable(saved, true, 1);
-    const Levels grads = every_level ? levels_of(grad) : Levels{rows_of(grad), 0};
-    intermediates_backward(twiddle.chain, levels_of(saved), grads, every_level, d_twiddle, d_input,
-                           device.executor());
-  });
+  return stacked_gradients(
+      twiddle, stacked, true, needs, [&](void* d_twiddle, const Rows& d_input) {
+        grad = readable(grad, true, every_level);
+        saved = readable(saved, true, 1);
+        const Levels grads = every_level ? levels_of(grad) : Levels{rows_of(grad), 0};
+        intermediates_backward(twiddle.chain, levels_of(saved), grads, every_level, d_twiddle,
+                               d_input, device.executor());
+      });
 }
 STRUCTOPS_BIND(levels_backward, "butterfly_multiply_intermediate_vjp",
                "(Tensor grad, Tensor twiddle, Tensor input, bool increasing_stride, Tensor levels, "

@@ -14,6 +14,18 @@
 #include "spectral/tridiagonal.h"
 
 namespace structops::spectral {
+namespace {
+
+// The solver for one matrix is a faster kind, so it pays from smaller sizes than other work does:
+// if most lanes would be idle, or in float64, which has few.
+template <class T>
+bool one_at_a_time(const Batch& job, Threads threads, bool solves) {
+  const bool idle = job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>;
+  if (solves && (idle || (sizeof(T) == 8 && job.n >= 20))) return true;
+  return job.n > kLargestHeld && !fills_lanes<T>(job, threads);
+}
+
+}  // namespace
 
 template <template <class> class Job, class T>
 void decompose(const Job<T>& job, Threads threads) {
@@ -24,10 +36,7 @@ void decompose(const Job<T>& job, Threads threads) {
   const double n = job.n,
                work = kSolves ? 20 * n * n * n + 500 : (kSquares ? 8 : 3) * n * n * (n + 8);
   if constexpr (!kSquares) {
-    const bool idle_lanes =
-        kSolves && job.n >= 12 && 96 * ceil_div(job.count, threads.count) <= job.n * kLanes<T>;
-    const bool few_lanes = kSolves && sizeof(T) == 8 && job.n >= 20;
-    if (idle_lanes || few_lanes || (job.n > kLargestHeld && !fills_lanes<T>(job, threads))) {
+    if (one_at_a_time<T>(job, threads, kSolves)) {
       using Alone = std::conditional_t<kSolves, FactoredEigh<T, BlockSweeps<T>, Tridiagonal<T>>,
                                        InEigenbasis>;
       return run_teams<Alone, RowTeam<T>>(job, work / kLanes<T>, threads);
