@@ -24,11 +24,11 @@ SPACES += ["structops.gp"] * bool(find_spec("gpytorch"))
 
 
 def signature(function):
-    """Its parameters as Python writes them, with a `*` before each that is keyword-only."""
+    """Its public parameters as Python writes them, with a `*` before each that is keyword-only."""
     words = []
     for parameter in inspect.signature(function).parameters.values():
         star = "*" if parameter.kind is parameter.KEYWORD_ONLY else ""
-        if parameter.name not in ("self", "cls"):
+        if not re.match("_|(self|cls)$", parameter.name):
             words.append(f"{star} {parameter.replace(annotation=parameter.empty)}".strip())
     return words
 
