@@ -59,9 +59,24 @@ def test_every_shape_of_run(shape, dtype, device):
 
 
 @pytest.mark.fuzz
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e38])
+@pytest.mark.parametrize("spoiled", ["input", "grad"])
+def test_an_extreme_value_in_a_tile_keeps_to_its_own_pieces(value, spoiled):
+    x, params = draw(Source(), (75, 19, 1), 19, 12)
+    grad, params[:, 1] = torch.full_like(x, 0.5), 0  # flat on the far left
+    (x if spoiled == "input" else grad)[[3, 70], [2, 17]] = value
+    with structops.backend("torch"):
+        expected, _ = differentiate(ROW.function, (x, params, 1), [grad])
+    found, _ = differentiate(ROW.function, (x, params, 1), [grad])
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.fuzz
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 100_003), (33_001, 3, 1), (131, 777, 1), (3, 9001, 4), (5, 301, 67)], ids=str
+    "shape",
+    [(1, 1, 100_003), (33_001, 3, 1), (131, 777, 1), (67, 2203, 1), (3, 9001, 4), (5, 301, 67)],
+    ids=str,
 )
 def test_threads_cut_runs_anywhere(shape, count):
     with threads(count):
@@ -79,7 +94,9 @@ def test_it_keeps_within_an_emulated_devices_limits(limit, ordered):
             check(shape, N)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 10**7), (5 * 10**6, 2, 1)], ids=["plain", "last"])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 10**7), (5 * 10**6, 2, 1), (625_000, 16, 1)], ids=["plain", "last", "tiles"]
+)
 @pytest.mark.parametrize(
     "where",
     [

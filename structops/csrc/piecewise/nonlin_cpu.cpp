@@ -10,6 +10,7 @@
 #include "common/cpu/scratch.h"
 #include "piecewise/kernels.h"
 #include "piecewise/staging.h"
+#include "piecewise/tiles.h"
 
 namespace structops::piecewise {
 namespace {
@@ -17,40 +18,42 @@ namespace {
 template <class T>
 class Strips {
   static constexpr int64_t kShortestPlain = 32, kFewestChannels = 64, kTableBytes = 384 << 10;
-  // With vectors of eight floats, transposing costs more than the lookups that it saves.
-  static constexpr bool kTiles = kLanes<T> >= 8 && sizeof(T) == 4;
+  // With fewer lanes, or more pieces, choosing among vectors costs more than lookups in memory.
+  static constexpr bool kTiles = kLanes<T> == 16 && kPermutes;
 
  public:
   Strips(const Problem& problem, bool with_bins, Threads available)
       : p_(problem),
         tiled_(kTiles && p_.inner == 1 && p_.channels >= kLanes<T> &&
-               p_.outer >= 2 * kShortestPlain && Run<T>::holds_table(p_.pieces)),
+               p_.outer >= 2 * kShortestPlain && p_.pieces <= Lanes::kMost),
         mixed_(!tiled_ && p_.inner < kShortestPlain && p_.channels > 1),
         copies_(sums_collide() ? Histograms::kCopies : 1),
         threads_(available.for_work(p_.elements() * (with_bins ? 2.0 : 0.5))) {
-    const int64_t bytes = p_.pieces * (sizeof(Line<T>) + with_bins * copies_ * sizeof(Bin<double>));
+    const int64_t bytes =
+        p_.pieces * (sizeof(Line<T>) + (with_bins || tiled_) * copies_ * sizeof(Bin<double>));
     // Tables need only stay in L2. Strips narrow enough for L1 lose more, by jumping through
     // memory.
     const int64_t most = std::max(mixed_ || tiled_ ? kFewestChannels : 1, kTableBytes / bytes);
     strips_ = ceil_div(p_.channels, most);
     width_ = ceil_div(p_.channels, strips_);
-    // Whole cache lines.
-    if (mixed_ || tiled_) width_ = std::min(p_.channels, ceil_div(width_, 16) * 16);
+    // Whole cache lines, or whole shares of what tiles prefetch.
+    const int64_t unit = tiled_ ? Tile::kRows * Tile::kW : mixed_ ? 16 : 1;
+    width_ = std::min(p_.channels, ceil_div(width_, unit) * unit);
     strips_ = ceil_div(p_.channels, width_);
     shares_ = strips_ >= 8 * threads_.count ? 1 : threads_.count;
   }
 
   void forward(const void* input, void* output) const {
     threads_.run(shares_ * strips_, [&](int64_t job) {
-      for_each_part(job, [&](auto part, auto each_run) {
-        typename decltype(part)::Buffer buffer;
-        const T* const x = part.read(input, buffer);
-        part.write(output, [&](T* y) {
-          each_run([&](const Run<T>& run, int at) {
-            part.prefetch(input, at), part.prefetch(output, at);
-            run.forward(x + at, y + at);
-          });
+      if (kTiles && tiled_) {
+        return for_each_tile(job, nullptr, [&](const Tile& tile, const Lanes& lanes, int64_t) {
+          lanes.forward(tile, input, output);
         });
+      }
+      for_each_run(job, [&](const Stretch<T>& part, const Run<T>& run) {
+        typename Stretch<T>::Buffer buffer;
+        const T* const x = part.read(input, buffer);
+        part.write(output, [&](T* y) { run.forward(x, y); });
       });
     });
   }
@@ -66,16 +69,17 @@ class Strips {
           ramps.empty() ? nullptr : &ramps[job / strips_ * p_.channels + first_channel(job)];
       const Histograms histograms{d_params ? copies.data() : nullptr, copies_ > 1 ? stride : 0,
                                   own};
-      for_each_part(job, [&](auto part, auto each_run) {
-        typename decltype(part)::Buffer buffers[2];
-        const T *const x = part.read(input, buffers[0]), *const g = part.read(grad, buffers[1]);
-        part.write(d_input, [&](T* d_x) {
-          each_run([&](const Run<T>& run, int at) {
-            part.prefetch(input, at), part.prefetch(grad, at), part.prefetch(d_input, at);
-            run.backward(x + at, g + at, d_x ? d_x + at : nullptr, histograms);
-          });
+      if (kTiles && tiled_) {
+        for_each_tile(job, own, [&](const Tile& tile, Lanes& lanes, int64_t left) {
+          lanes.backward(tile, input, grad, d_input, own ? &copies[left * p_.pieces] : nullptr);
         });
-      });
+      } else {
+        for_each_run(job, [&](const Stretch<T>& part, const Run<T>& run) {
+          typename Stretch<T>::Buffer buffers[2];
+          const T *const x = part.read(input, buffers[0]), *const g = part.read(grad, buffers[1]);
+          part.write(d_input, [&](T* d_x) { run.backward(x, g, d_x, histograms); });
+        });
+      }
       for (int64_t copy = 0; d_params && copy < copies_; ++copy) {
         add(&totals[job / strips_ * all_bins + first_channel(job) * p_.pieces],
             &copies[copy * stride], bins);
@@ -122,10 +126,9 @@ class Strips {
     return std::min(width_, p_.channels - first_channel(job));
   }
 
-  // Calls body(part, each_run) along a job's share of its strip. A part is a Stretch or a Tile, and
-  // each_run(f) calls f(run, where it starts in the part's arrays).
+  // Calls body(stretch, run) along a job's share of its strip.
   template <class Body>
-  void for_each_part(int64_t job, Body body) const {
+  void for_each_run(int64_t job, Body body) const {
     const int64_t channels = channels_of(job);
     // Short rows of a single strip are joined, as if they had that many times the channels.
     const int64_t joined = mixed_ && strips_ == 1 ? kLongestRun / (channels * p_.inner) : 1;
@@ -151,27 +154,37 @@ class Strips {
     const auto run_at = [&](int64_t at, int count) {
       return Run<T>({lines, spacings + at, offsets + at, p_.pieces, mixed_}, count);
     };
-    if constexpr (kTiles) {
-      if (tiled_) return for_each_tile(job, run_at, body);
-    }
     for_each_stretch(job, columns, run_at, body);
   }
 
-  template <class RunAt, class Body>
-  void for_each_tile(int64_t job, RunAt run_at, Body body) const {
-    const int64_t channels = channels_of(job),
-                  end = share_start(p_.outer, shares_, job / strips_ + 1);
+  // Calls body(tile, lanes, first channel in the strip), and leaves the lanes' sums in any `ramps`.
+  template <class Body>
+  void for_each_tile(int64_t job, Ramps* ramps, Body body) const {
+    const int64_t channels = channels_of(job), first = first_channel(job);
+    const auto columns = [&](int64_t left) {
+      return int(std::min<int64_t>(Tile::kW, channels - left));
+    };
+    std::vector<Lanes> lanes;
+    lanes.reserve(ceil_div(channels, Tile::kW));
+    for (int64_t left = 0; left < channels; left += Tile::kW) {
+      const float* const params = static_cast<const float*>(p_.params);
+      lanes.emplace_back(params + (first + left) * (p_.pieces + 1), columns(left), p_.pieces);
+    }
+    const int64_t end = share_start(p_.outer, shares_, job / strips_ + 1);
     for (int64_t top = share_start(p_.outer, shares_, job / strips_); top < end;
-         top += Tile<T>::kRows) {
-      const int rows = std::min<int64_t>(Tile<T>::kRows, end - top);
-      for (int64_t left = 0; left < channels; left += kLanes<T>) {
-        const int columns = std::min<int64_t>(kLanes<T>, channels - left);
-        const int64_t offset = top * p_.channels + first_channel(job) + left;
-        body(Tile<T>(p_.dtype, offset, p_.channels, rows, columns), [&](auto f) {
-          for (int c = 0; c < columns; ++c) f(run_at(left + c, rows), c * Tile<T>::kRows);
-        });
+         top += Tile::kRows) {
+      const int rows = std::min<int64_t>(Tile::kRows, end - top);
+      for (int64_t left = 0; left < channels; left += Tile::kW) {
+        const auto offset = [&](int64_t row, int64_t column) {
+          return (top + row) * p_.channels + first + column;
+        };
+        const int64_t done = left * Tile::kRows,
+                      ahead = offset(Tile::kRows + done / channels, done % channels);
+        const Tile tile{p_.dtype, offset(0, left), p_.channels, ahead, rows, columns(left)};
+        body(tile, lanes[left / Tile::kW], left);
       }
     }
+    for (size_t i = 0; ramps && i < lanes.size(); ++i) lanes[i].move_to(ramps + i * Tile::kW);
   }
 
   template <class RunAt, class Body>
@@ -187,7 +200,7 @@ class Strips {
     while (left > 0) {
       const int count = std::min<int64_t>({kLongestRun, length - within, left});
       const int64_t at = mixed_ ? within : segment, offset = row + segment * length + within;
-      body(Stretch<T>(p_.dtype, offset, count), [&](auto f) { f(run_at(at, count), 0); });
+      body(Stretch<T>(p_.dtype, offset, count), run_at(at, count));
       left -= count;
       if ((within += count) < length) continue;
       within = 0;

@@ -13,6 +13,8 @@ namespace structops::piecewise {
 
 // One channel's sums, for up to kMostPieces.
 struct Ramps {
+  using V = Vec<float>;
+  using Bits = Vec<int32_t>;
   static constexpr int kW = kLanes<float>, kMostPieces = 2 * kW;
   double sides[kMostPieces];  // from zero outwards: a piece on the right, and then its mirror image
   double d_log_spacing;
@@ -40,21 +42,20 @@ struct Ramps {
     }
   }
 
- private:
-  using V = Vec<float>;
-  using Bits = Vec<int32_t>;
-
-  // kW / 2 pieces on each side, from `first` on. Sizes are compared as integers, for which a
-  // processor has more units, and among which NaN is the largest.
-  STRUCTOPS_INLINE static V group(const float* x, const float* g, int count, float spacing,
-                                  int first, int half) {
+  // Adds to the sums of kW / 2 pieces on each side, from `first` on, over what each(take) passes to
+  // take(x, g). Sizes are compared as integers, for which a processor has more units, and among
+  // which NaN is the largest.
+  template <class Each>
+  STRUCTOPS_INLINE static void accumulate(V spacing, int first, int half, V* result, Each each) {
     Bits knots[kW / 2 + 1];
 #pragma GCC unroll 9
     for (int k = 0; k <= kW / 2; ++k) {
-      knots[k] = first + k < half ? Bits(V{} + spacing * (first + k)) : Bits{} + INT32_MAX;
+      knots[k] = first + k < half ? Bits(spacing * float(first + k)) : Bits{} + INT32_MAX;
     }
-    V sums[kW] = {};
-    const auto take = [&](V value, V mass) __attribute__((always_inline)) {
+    V sums[kW];
+#pragma GCC unroll 16
+    for (int k = 0; k < kW; ++k) sums[k] = result[k];
+    each([&](V value, V mass) __attribute__((always_inline)) {
       const Bits size = Bits(magnitude(value)), negative = Bits(value) >> 31;
       const V right = V(Bits(mass) & ~negative), left = V(Bits(mass) & negative);
       V start = V(size < knots[0] ? size : knots[0]);
@@ -64,10 +65,20 @@ struct Ramps {
         sums[2 * k] += right * length, sums[2 * k + 1] += left * length;
         start = end;
       }
-    };
-    int i = 0;
-    for (; i + kW <= count; i += kW) take(load<V>(x + i), load<V>(g + i));
-    if (i < count) take(load_first(x + i, count - i), load_first(g + i, count - i));
+    });
+#pragma GCC unroll 16
+    for (int k = 0; k < kW; ++k) result[k] = sums[k];
+  }
+
+ private:
+  STRUCTOPS_INLINE static V group(const float* x, const float* g, int count, float spacing,
+                                  int first, int half) {
+    V sums[kW] = {};
+    accumulate(V{} + spacing, first, half, sums, [&](auto take) __attribute__((always_inline)) {
+      int i = 0;
+      for (; i + kW <= count; i += kW) take(load<V>(x + i), load<V>(g + i));
+      if (i < count) take(load_first(x + i, count - i), load_first(g + i, count - i));
+    });
     return lane_sums(sums);
   }
 };

@@ -112,6 +112,14 @@ class Run {
     });
   }
 
+  // Pieces count from the one just right of zero. The quotient t is clamped before it becomes an
+  // integer, and NaN fails the first test, so it takes the last piece.
+  STRUCTOPS_INLINE static V piece_at(V t, V last) {
+    const V first = -1 - last;
+    t = t < last ? t : last;
+    return round_down<T>(t > first ? t : first);
+  }
+
  private:
   STRUCTOPS_INLINE static Indices<T> whole(V piece) {
     return __builtin_convertvector(piece, Indices<T>);
@@ -122,14 +130,6 @@ class Run {
     const int64_t last = padded_ - kW;
     for (int64_t i = 0; i < last; i += kW) body(i);
     body(last);
-  }
-
-  // Pieces count from the one just right of zero. The quotient t is clamped before it becomes an
-  // integer, and NaN fails the first test, so it takes the last piece.
-  STRUCTOPS_INLINE static V piece_at(V t, V last) {
-    const V first = -1 - last;
-    t = t < last ? t : last;
-    return round_down<T>(t > first ? t : first);
   }
 
   // Calls body(i, spacing, piece).
