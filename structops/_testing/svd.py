@@ -9,6 +9,7 @@ from torch import Tensor
 
 import structops
 from structops._testing.rows import REAL, Arguments, BadCall, Row, Source, with_backward
+from structops.spectral.lu import by_lu
 
 
 def thin_svd(A: Tensor) -> Any:
@@ -22,7 +23,7 @@ def polar(A: Tensor) -> tuple[Tensor, Tensor]:
 
 def nearest_rotation(A: Tensor) -> Tensor:
     U, _, Vh = thin_svd(A)
-    flip = torch.linalg.det((U @ Vh).detach()).sign()[..., None, None]
+    flip = by_lu(torch.linalg.det, (U @ Vh).detach()).sign()[..., None, None]
     rotation: Tensor = torch.cat([U[..., :-1], U[..., -1:] * flip], -1) @ Vh
     return rotation
 

@@ -15,6 +15,7 @@ from ..runtime.onnx import cannot
 from ..runtime.register import register
 from ..runtime.rules import Gradients, opaque
 from .arguments import LARGEST_HELD
+from .lu import inverse
 from structops.spectral.power import (
     iterate,
     normalise,
@@ -109,7 +110,7 @@ def resolve(M: Tensor, v: Tensor, g: Tensor) -> Tensor:
     value = value.masked_fill(value == 0, math.inf)
     B = M / value[..., None]
     B = B - one[..., :, None] * times(B.mT, one)[..., None, :]
-    R = torch.linalg.inv_ex(torch.eye(M.shape[-1], dtype=M.dtype, device=M.device) - B)[0]
+    R = inverse(torch.eye(M.shape[-1], dtype=M.dtype, device=M.device) - B)
     simple = _trace(R)[..., 0].abs() < 1 / (64 * torch.finfo(M.dtype).eps)
     return times(R, reject(g, v)) / value.masked_fill(~simple, math.nan)
 

@@ -20,6 +20,7 @@ from ..runtime.rules import Gradients, Spec, opaque
 from ..runtime.traceable import traceable
 from .arguments import LARGEST_SOLVED
 from .eigh import gaps_of, own_scales, rounding_of
+from .lu import by_lu
 from .second_order import may_be_differentiated, singular_zero
 from .solver import peaks, tolerance
 
@@ -148,7 +149,7 @@ def _lapack_svd(matrix: Tensor, proper: bool) -> tuple[Tensor, Tensor, Tensor]:
     signs = Vh.mT.gather(-2, peaks(Vh.mT)).sign().masked_fill(spoiled, math.nan)
     U, S, V = U * signs, S * signs[..., 0, :].abs(), Vh.mT * signs
     if proper:
-        flip = torch.linalg.det(U @ V.mT).sign()
+        flip = by_lu(torch.linalg.det, U @ V.mT).sign()
         U[..., -1] *= flip[..., None]
         S[..., -1] *= flip
     return U.contiguous().to(matrix.device), S.to(matrix.device), V.contiguous().to(matrix.device)
