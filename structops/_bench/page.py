@@ -148,11 +148,14 @@ def family_notes(family: str, bench: str | Path, sweep: str | Path, compiled: st
     def own(file: str | Path, key: str) -> list[Result]:
         return [entry for entry in _load(file)[key] if entry["operator"].split()[0] in names]
 
-    growths = [row["seconds"][1] / row["seconds"][0] for row in own(sweep, "growth")]
+    def growth(key: str) -> str:
+        return _span([row[key][1] / row[key][0] for row in own(sweep, "growth")])
+
     return (
         f"At [random sizes](#method) we lose {_losses(own(sweep, 'slower'))}; and under "
         f"`torch.compile` {_losses(own(compiled, 'slower'))}. Ten times the batch takes "
-        f"{_span(growths)} as long. The kernels build in {duration(start_up['cold build'])}, "
+        f"{growth('seconds')} as long, where a copy of as many bytes takes {growth('copy')}. "
+        f"The kernels build in {duration(start_up['cold build'])}, "
         f"once, and then load in {duration(start_up['warm load'])}."
     )
 

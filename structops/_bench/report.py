@@ -97,10 +97,10 @@ def slower_points(points: list[dict[str, Any]]) -> Table:
 
 def growths(rows: list[dict[str, Any]]) -> Table:
     """Each operator at a usual batch, and at ten times that."""
-    table = [["Operator", "Batch", "Time", "At ten times", "Memory", "At ten times"]]
+    table = [["Operator", "Batch", "Time", "At ten times", "A copy", "Memory", "At ten times"]]
     for row in rows:
-        usual, large = row["seconds"]
-        figures = duration(usual), times(large / usual), *map(times, row["memory"])
+        grown = (times(row[key][1] / row[key][0]) for key in ("seconds", "copy"))
+        figures = duration(row["seconds"][0]), *grown, *map(times, row["memory"])
         table.append([row["operator"], f"{row['batch']:,}", *figures])
     return table
 

@@ -3,7 +3,7 @@
 The benchmarks have the shapes that the kernels are tuned for. The sweep draws others from each
 operator's row: batches from 1 to 100,000, odd and round sizes, every dtype, contiguous and
 transposed tensors, one and two threads, with and without a backward. The contenders are the
-derivation and the row's `peer`.
+derivation and the row's `peer`. On a CPU our calls have the default back end, as a user's do.
 """
 
 import math
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from structops._bench.case import FORWARD, TRAINING, Contenders, work
 from structops._bench.fresh import peak_of
-from structops._bench.roofline import demands
+from structops._bench.roofline import copy_seconds, demands
 from structops._bench.timing import race, seconds_of
 from structops._testing.check import map_tensors
 from structops._testing.rows import Arguments, Row, Source
@@ -95,14 +95,16 @@ def _on(name: str, step: Callable[[], Any]) -> Any:
         return step()
 
 
-def _contenders(row: Row, mode: str, args: Arguments, compiled: bool) -> Contenders:
+def _contenders(row: Row, mode: str, args: Arguments, device: str, compiled: bool) -> Contenders:
     def step(function: Callable[..., Any]) -> Callable[[], Any]:
         return work(mode, torch.compile(function, dynamic=False) if compiled else function, *args)
 
     if compiled:
         torch.compiler.reset()
-    ours = step(row.function)
-    found = {"structops": partial(_on, "native", ours), "derivation": partial(_on, "torch", ours)}
+    ours = step(row.timed or row.function)
+    _on("native", ours)  # which raises if there are no kernels
+    chosen = "auto" if device == "cpu" else "native"
+    found = {"structops": partial(_on, chosen, ours), "derivation": partial(_on, "torch", ours)}
     with suppress(RuntimeError):  # torch lacks the dtype
         if row.peer:
             work(mode, row.peer, *args)()
@@ -138,7 +140,9 @@ def timed_points(
         for index in range(points):
             point, args = draw(row, index, device)
             torch.set_num_threads(point["threads"])
-            yield point | {"seconds": _timed(_contenders(row, point["mode"], args, compiled))}
+            yield point | {
+                "seconds": _timed(_contenders(row, point["mode"], args, device, compiled))
+            }
     finally:
         torch.set_num_threads(threads)
 
@@ -146,21 +150,22 @@ def timed_points(
 def growth(row: Row, usual: int = 2**22) -> dict[str, Any]:
     """A training step at a batch that moves `usual` bytes, and at ten times that.
 
-    It gives the `seconds`, and the peak `memory` as a multiple of the bytes moved. Time and memory
-    should grow tenfold, and a little more for leaving the cache.
+    It gives the `seconds`, and the peak `memory` as a multiple of the bytes moved. Both should
+    grow tenfold, and time by more for leaving the cache: `copy` has that of a copy of those bytes.
     """
 
     def step(batch: int) -> Callable[[], Any]:
         args = row.sample(Source(batch=(batch,), largest=256, choose=lambda options: options[-1]))
-        return partial(
-            _on, "native", work(TRAINING if row.has_backward else FORWARD, row.function, *args)
-        )
+        mode = TRAINING if row.has_backward else FORWARD
+        return partial(_on, "native", work(mode, row.timed or row.function, *args))
 
     batch = max(1, usual // (demands(step(3))[0] - demands(step(2))[0]))
     steps = {str(size): step(size) for size in (batch, 10 * batch)}
+    moved = {step: demands(step)[0] for step in steps.values()}
     return {
         "operator": row.title,
         "batch": batch,
         "seconds": [times["seconds"] for times in race(steps, rounds=3).values()],
-        "memory": [(peak_of(step) or math.nan) / demands(step)[0] for step in steps.values()],
+        "copy": [copy_seconds(size, "cpu") for size in moved.values()],
+        "memory": [(peak_of(step) or math.nan) / size for step, size in moved.items()],
     }

@@ -197,6 +197,7 @@ OPERATORS = [
     _row(
         "cubic_interpolation",
         function=_cubic,
+        timed=lambda grids, points: structops.cubic_interpolation(grids, points)[1],
         sample=_points,
         oracle=_dense_cubic,
         bad_calls=_bad_points,

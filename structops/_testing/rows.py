@@ -86,6 +86,7 @@ class Row:
     - `multiply_adds` has, by kernel, a function of some of its arguments that counts those of the
       forward and the backward. A lone sum or product is one. One row for each kernel gives it.
     - `peer` is the usual way to the same result in plain torch, if the derivation is not.
+    - `timed` is what the sweep calls, if `function` does more than call the operator.
     - `plain` says that it is written in torch's own operators, and has no kernel.
     - `approximate` says that the gradient is the oracle's by definition, and not the result's.
     - `rounded_twice` lists the results, outputs and then gradients, that in half precision are
@@ -112,6 +113,7 @@ class Row:
     kernels: tuple[str, ...] = ()
     multiply_adds: Mapping[str, Callable[..., tuple[float, float]]] = field(default_factory=dict)
     peer: Callable[..., Any] | None = None
+    timed: Callable[..., Any] | None = None
     plain: bool = False
     approximate: bool = False
     rounded_twice: tuple[int, ...] = ()
