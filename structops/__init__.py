@@ -1,6 +1,6 @@
 """Fast, differentiable structured operators for PyTorch."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 from . import nn as nn
 from . import transforms as transforms

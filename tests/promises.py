@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 import sys
+import tempfile
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ from packaging.version import Version
 
 import structops
 from structops._cli.main import _parser
+from structops.models import saving
 
 SIGNATURES = Path(__file__).parent / "release" / "signatures.json"
 CHECKPOINTS = SIGNATURES.with_name("checkpoints")
@@ -157,6 +159,32 @@ def converted_example(name):
         return model.state_dict(), (x,), model(x)
 
 
+def folders_example():
+    """A model with every kind of change, and the files of each way to save it, beside its base."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8}
+    sizes |= {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 12}
+    config = transformers.BertConfig(initializer_range=0.5, **sizes)
+    model, tokens = transformers.BertForSequenceClassification(config), torch.randint(11, (2, 5))
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        root = Path(scratch)
+        model.eval().save_pretrained(root / "base")
+        model.name_or_path = "base"
+        structops.add_butterfly_adapters(model, ["query"], modules_to_save=["classifier"])
+        structops.replace_linear(model, ["value"])
+        structops.add_hadamard_rotations(model, ["output.dense"])
+        structops.replace_activations(model, tokens)
+        for parameter in model.parameters():
+            parameter += parameter.requires_grad * torch.rand_like(parameter) / 4
+        model.save_pretrained(root / "whole")
+        structops.save_adapters(model, root / "adapters")
+        saving.write(model, root / "trainer", saving.CHECKPOINT)
+        files = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in root.glob("*/*")}
+        return model.state_dict(), (tokens,), model(tokens).logits, files
+
+
 def examples():
     """The contents of a release's files, by how their names end."""
     torch.manual_seed(0)
@@ -169,6 +197,7 @@ def examples():
         "-bfloat16": {name: example(name, torch.bfloat16) for name in WITH_STATISTICS},
         "-activations": {name: converted_example(name) for name in unconverted()},
         "-adapters": {ADAPTED: adapters},
+        "-folders": {"BERT": folders_example()},
     }
 
 
@@ -178,7 +207,7 @@ def same_layouts(file, entries):
     def layout(entry):
         return {key: (x.shape, x.dtype) for key, x in entry[0].items()}
 
-    saved = torch.load(file, weights_only=True)
+    saved = torch.load(file, weights_only=True) if file.exists() else {}
     return all(layout(saved[name]) == layout(entries[name]) for name in saved.keys() & entries)
 
 

@@ -19,13 +19,18 @@ CHECKSUMS = {
     "1-0.1.0-adapters.pt": "4baf109df6057515",
     "1-0.1.0-bfloat16.pt": "9732234be362492d",
     "1-0.1.0.pt": "1aff192da7e3d3df",
+    "2-0.2.0-activations.pt": "71c153db0edf37ff",
+    "2-0.2.0-adapters.pt": "e7fd2fd588560482",
+    "2-0.2.0-bfloat16.pt": "2c3a257793b7b618",
+    "2-0.2.0-folders.pt": "937bc2fa49ad5799",
+    "2-0.2.0.pt": "ee421b5967ad3391",
 }
 MIGRATED = {(1, "SampledOutput", "edges")}  # a format, a module and a key that loading converts
 CHANGELOG = promises.CHANGELOG.read_text(encoding="utf-8")
 SAVED = [
     pytest.param(int(file.name.partition("-")[0]), name, *entry, id=f"{file.stem}-{name}")
     for file in sorted(CHECKPOINTS.glob("*.pt"))
-    if not file.stem.endswith(("-activations", "-adapters"))
+    if not file.stem.endswith(("-activations", "-adapters", "-folders"))
     for name, entry in torch.load(file, weights_only=True).items()
 ]
 
@@ -144,7 +149,22 @@ def test_a_released_checkpoint_of_converted_activations_gives_its_output(file, n
     assert_agree([each(*inputs) for each in (model, again, base)], [expected] * 3, 1e-6)
 
 
+@pytest.mark.parametrize("folder", ["whole", "adapters", "trainer"])
+@pytest.mark.parametrize("file", sorted(CHECKPOINTS.glob("*-folders.pt")), ids=lambda f: f.stem)
+def test_a_released_folder_loads_whole_and_gives_its_output(file, folder, tmp_path, monkeypatch):
+    kind = pytest.importorskip("transformers").BertForSequenceClassification
+    state, inputs, expected, files = torch.load(file, weights_only=True)["BERT"]
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    monkeypatch.chdir(tmp_path)  # where the adapters name their base
+    model = structops.from_pretrained(kind, folder)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=1e-6)
+    assert_agree(model(*inputs).logits, expected, 1e-5)
+
+
 def test_recording_a_release(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
     folder = shutil.copytree(CHECKPOINTS, tmp_path / "checkpoints")
     signatures, changelog = tmp_path / "signatures.json", tmp_path / "CHANGELOG.md"
     for name, path in {
