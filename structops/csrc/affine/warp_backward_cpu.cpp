@@ -168,8 +168,9 @@ __attribute__((flatten)) void differentiate(const Warp warp, const Share<T> shar
       double* const entries = share.d_matrices + (line.sample * D + a) * (D + 1);
       const double sum = lane_sum(sums[a]);
       entries[0] += lane_sum(moments[a]), entries[D] += sum;
-      for (int b = 1; b < D; ++b) entries[b] += sum * line.centred(b);
-      if (line.rows > 1) entries[1] += lane_sum(sums[a] * line.folded_rows);
+      entries[1] += line.rows > 1 ? lane_sum(sums[a] * (T(line.centred(1)) + line.folded_rows))
+                                  : sum * line.centred(1);
+      if (D == 3) entries[2] += sum * line.centred(2);
     }
   });
 }
