@@ -79,14 +79,16 @@ def test_meta_device(row):
     ids=["to", "double", "to device"],
 )
 def test_a_real_dtype_sets_the_precision_and_loses_nothing(row, convert):
-    module = row.build()
-    expected = module(input_for(row))
+    module, x = row.build(), input_for(row)
+    if row.title == "PCADenoise":
+        x = x.cumsum(1)  # the leading components of white noise are ill-conditioned
+    expected = module(x)
     expected.abs().sum().backward()
     convert(torch.nn.Sequential(module))
     assert precisions(module) == precisions(row.build(dtype=torch.float64)) == {torch.float64}
     assert all(parameter.grad.dtype == parameter.dtype for parameter in module.parameters())
-    found = module(input_for(row, torch.float64))
-    assert found.dtype == row.build(dtype=torch.float64)(input_for(row, torch.float64)).dtype
+    found = module(x.double())
+    assert found.dtype == row.build(dtype=torch.float64)(x.double()).dtype
     assert_agree(found.to(expected.dtype), expected, 1e-6)
     assert module.float()(input_for(row)).equal(expected)
 

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from spectra import gradient, randn, with_spectrum
@@ -38,7 +39,8 @@ def worst_errors(M, values, V):
     M, values, V = M.double(), values.double(), V.double()
     size = M.abs().amax((1, 2), keepdim=True)
     residual = ((M @ V - V * values[:, None]) / size).norm(dim=(1, 2)) / (M / size).norm(dim=(1, 2))
-    return residual.max(), (V.mT @ V - torch.eye(M.shape[-1], device=M.device)).abs().max()
+    wide = V.cpu().numpy().astype(np.longdouble)  # or this product's own error would be the larger
+    return residual.max(), float(abs(wide.swapaxes(1, 2) @ wide - np.eye(M.shape[-1])).max())
 
 
 @pytest.mark.fuzz
@@ -138,7 +140,9 @@ def test_small_distinct_eigenvalues_are_no_worse_than_in_torch(n, fn, device):
     ours = gradient(recomposed(eigh, fn), M.to(device), G.to(device)).cpu()
     lost = ours.isnan().flatten(1).any(1)  # allowed only where rounding has ruined torch's too
     ours, theirs, size = (x.norm(dim=(1, 2)) for x in (ours - exact, theirs - exact, exact))
-    assert (theirs > size / 10)[lost].all() and ours[~lost].norm() <= 3 * theirs[~lost].norm()
+    gaps, true_gaps = (torch.linalg.eigh(x).eigenvalues.diff() for x in (M, M.double()))
+    ruined = (theirs > size / 10) | (gaps < true_gaps / 4).any(1)  # the first is partly luck
+    assert ruined[lost].all() and ours[~lost].norm() <= 3 * theirs[~lost].norm()
 
 
 @pytest.mark.parametrize("values", [[-4, 0, 1e-9, 1], [0, 1, 1 + 2**-21, 2]], ids=str)
