@@ -90,7 +90,7 @@ def test_a_real_dtype_sets_the_precision_and_loses_nothing(row, convert):
     found = module(x.double())
     assert found.dtype == row.build(dtype=torch.float64)(x.double()).dtype
     assert_agree(found.to(expected.dtype), expected, 1e-6)
-    assert module.float()(input_for(row)).equal(expected)
+    assert module.float()(x).equal(expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
