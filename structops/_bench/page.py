@@ -113,13 +113,22 @@ def table(cases: list[Result]) -> Table:
     return rows
 
 
+def _place(machine: Result) -> str:
+    device = "{gpu}" if "gpu" in machine else "{threads} threads of {cpu}, {vector_width}"
+    return f"{device}, torch {{torch}}".format(**machine)
+
+
+def swept_on(sweep: str | Path, compiled: str | Path) -> Text:
+    """Where the two sweeps were measured."""
+    eager, other = (_place(_load(file)["machine"]) for file in (sweep, compiled))
+    return Text(f"The sweep ran on {eager}{f'; compiled, on {other}' * (other != eager)}.")
+
+
 def hardware(file: str | Path, cases: list[Result]) -> str:
     """Where these cases were measured."""
     usual, places = _load(file)["machine"], defaultdict(list)
     for case in cases:
-        machine = case.get("machine", usual)
-        device = "{gpu}" if "gpu" in machine else "{threads} threads of {cpu}, {vector_width}"
-        places[f"{device}, torch {{torch}}".format(**machine)].append(case["label"])
+        places[_place(case.get("machine", usual))].append(case["label"])
     *rarer, most = sorted(places, key=lambda place: len(places[place]))
     others = "".join(f"; “{'” and “'.join(places[place])}” on {place}" for place in rarer)
     return f"Measured on {most}{others}."
