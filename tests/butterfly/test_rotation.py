@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -51,7 +52,8 @@ def check_kernel(n, block, rows):
     rotation = HadamardRotation(n, block_size=block)
     for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         x, g = Source(dtype).randn(2, rows, n)
-        with structops.backend("torch"):
+        # By the FFT, as a product with Hartley's matrix rounds as much as the kernel does.
+        with structops.backend("torch"), patch("structops.butterfly.rotation.LARGEST_ORDER", 0):
             expected = differentiate(rotation, [x.double()], [g.double()])[0]
         found = differentiate(rotation, [x], [g])[0]
         allowed = torch.finfo(dtype).eps * (0.51 if dtype.itemsize == 2 else 8)
