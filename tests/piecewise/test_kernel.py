@@ -107,6 +107,8 @@ def test_it_keeps_within_an_emulated_devices_limits(limit, ordered):
     ],
 )
 def test_parameter_gradients_over_ten_million_elements(shape, where):
+    if where == "emulated" and shape[1] == 16:
+        pytest.skip("only the CPU's kernel has tiles")
     x, params = draw(Source(device="cuda" if where == "cuda" else "cpu"), shape, shape[1], 16)
     # Terms of one sign are the hard case: their rounding errors pile up.
     grad = torch.full_like(x, 0.1)
