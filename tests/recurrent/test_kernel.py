@@ -149,8 +149,9 @@ def test_offsets_past_2_to_the_31(inputs, H):
     B = 512
     T = 2**31 // (B * max(inputs, 5 * H)) + 3
     _, small = layer("LSTM", 2, B, inputs, H, torch.float32)
-    big = small._replace(input=torch.zeros(T, B, inputs), mask=torch.zeros(T, B).bool())
-    big.input[-2:], big.mask[-2:] = small.input, small.mask
+    mask, reset = torch.zeros(2, T, B, dtype=torch.bool)
+    big = small._replace(input=torch.zeros(T, B, inputs), mask=mask, reset=reset)
+    big.input[-2:], mask[-2:], reset[-2:] = small.input, small.mask, small.reset
 
     def ends(a):
         leaves = [x.requires_grad_() for x in (a.input, a.h, a.w_ih, a.w_hh)]
