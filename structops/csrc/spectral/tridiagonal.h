@@ -4,6 +4,8 @@
 // Explained in nbs/spectral/32_one_sided.ipynb.
 #pragma once
 
+#include <vector>
+
 #include "spectral/matrix_per_thread.h"
 #include "spectral/one_sided.h"
 
@@ -113,42 +115,45 @@ class Tridiagonal {
     team_.transpose(a_, q_);
   }
 
-  // Returns whether every neighbour has fallen to `noise`.
+  // Returns whether every neighbour has fallen to `noise`. The diagonals are held in float64, as
+  // each step rounds all of them.
   bool iterate(T noise) const {
+    std::vector<double> d(d_.data, d_.data + n_), e(e_.data, e_.data + n_);
     for (int first = 0, steps = 0; first < n_;) {
       int last = first;
-      while (magnitude(e_[last]) > noise) ++last;
+      while (magnitude(e[last]) > noise) ++last;
       if (last == first) {
         ++first;
-      } else if (++steps > 8 * n_ || !chase(first, last)) {
+      } else if (++steps > 8 * n_ || !chase(d.data(), e.data(), first, last)) {
         return false;
       }
     }
+    std::copy(d.begin(), d.end(), d_.data);
     return true;
   }
 
   // One step with Wilkinson's shift: a bulge goes up from the last row to the first. Each rotation
   // waits for the root of the one before, and the basis turns in the meantime.
-  bool chase(int first, int last) const {
-    T *const d = d_.data, *const e = e_.data;
-    const T half = (d[first + 1] - d[first]) / 2;
-    const T shift =
+  bool chase(double* d, double* e, int first, int last) const {
+    const double half = (d[first + 1] - d[first]) / 2;
+    const double shift =
         d[first] -
         e[first] * e[first] / (half + std::copysign(root(half * half + e[first] * e[first]), half));
-    T x = d[last] - shift, cosine = 1, sine = 1, moved = 0;
+    double x = d[last] - shift, cosine = 1, sine = 1, moved = 0;
     const int vectors = ceil_div(n_, kLanes<T>), stride = a_.stride;
     for (int i = last - 1; i >= first; --i) {
-      const T bulge = sine * e[i], beside = cosine * e[i], square = x * x + bulge * bulge;
+      const double bulge = sine * e[i], beside = cosine * e[i], square = x * x + bulge * bulge;
       if (square < kFloor<T>) return false;
-      const T length = e[i + 1] = root(square), below = d[i + 1] - moved;
+      const double length = e[i + 1] = root(square), below = d[i + 1] - moved;
       cosine = x / length, sine = bulge / length;
-      const T mixed = (d[i] - below) * sine + (beside + beside) * cosine;
+      const double mixed = (d[i] - below) * sine + (beside + beside) * cosine;
       moved = sine * mixed, d[i + 1] = below + moved, x = cosine * mixed - beside;
       V *const upper = reinterpret_cast<V*>(a_.data + i * stride), *const lower =
                                                                        upper + stride / kLanes<T>;
+      const T c = cosine, s = sine;
       for (int j = 0; j < vectors; ++j) {
         const V u = upper[j], l = lower[j];
-        upper[j] = cosine * u - sine * l, lower[j] = sine * u + cosine * l;
+        upper[j] = c * u - s * l, lower[j] = s * u + c * l;
       }
     }
     d[first] -= moved, e[first] = x, e[last] = 0;
