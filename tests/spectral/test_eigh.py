@@ -70,6 +70,14 @@ def test_the_kernel_gets_a_graded_matrixs_small_eigenvalues_to_full_precision(n)
     assert_close(eigh(M).eigenvalues.double().log().sum(1), exact, rtol=0, atol=8e-7 * n)
 
 
+def test_a_reflection_is_solved_closely_and_drowns_no_small_channel(device):
+    M = with_spectrum([-1, 1] * 32, (1,))[0].float()
+    values, V = eigh(M.to(device))
+    assert worst_errors(M, values.cpu(), V.cpu())[0] < 12 * torch.finfo().eps
+    graded = torch.block_diag(M[0], torch.tensor([[1e-9]]))
+    assert_close(eigh(graded.to(device)).eigenvalues[32].item(), 1e-9, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("n", [48, 128])
 def test_a_large_diagonal_matrix_is_exact(n):
     values = torch.stack([1 + randn(n).abs(), randn(n) ** 5 * (torch.arange(n) % 9 > 0)]).float()

@@ -17,6 +17,7 @@ struct SignedCholesky {
   LocalMatrix<T> terms;  // a row of `a`, and then the columns of G
   LocalMatrix<T> work, weights;
   int done = 0;
+  T shift = 0;  // the factor is that of the matrix plus this times the identity
 
   STRUCTOPS_DEVICE SignedCholesky(Team& owner, LocalMatrix<T> matrix)
       : team(owner),
@@ -33,9 +34,21 @@ struct SignedCholesky {
 
   // Leaves G in `a`.
   STRUCTOPS_DEVICE void factorise() {
+    do {
+      eliminate();
+    } while (shifts_further());
+    team.each(a.rows, a.rows, [&](int i) { return [&, i](int k) { a(i, k) = terms(k + 1, i); }; });
+  }
+
+ private:
+  // Of what is still to be factorised: its diagonal, and 1 for each of its channels.
+  STRUCTOPS_DEVICE LocalMatrix<T> diagonal() const { return work.row(3); }
+  STRUCTOPS_DEVICE LocalMatrix<T> left() const { return work.row(4); }
+
+  STRUCTOPS_DEVICE void eliminate() {
     const int n = a.rows;
-    team.each(n, [&](int j) { diagonal()[j] = a(j, j), left()[j] = 1; });
-    while (done < n) {
+    team.each(n, [&](int j) { diagonal()[j] = a(j, j) + shift, left()[j] = 1; });
+    for (done = 0; done < n;) {
       const auto size = [&](auto j) {
         return magnitude(diagonal()[j]) * left()[j] + (left()[j] - 1);
       };
@@ -50,13 +63,25 @@ struct SignedCholesky {
         append_pair(p, other);
       }
     }
-    team.each(n, n, [&](int i) { return [&, i](int k) { a(i, k) = terms(k + 1, i); }; });
   }
 
- private:
-  // Of what is still to be factorised: its diagonal, and 1 for each of its channels.
-  STRUCTOPS_DEVICE LocalMatrix<T> diagonal() const { return work.row(3); }
-  STRUCTOPS_DEVICE LocalMatrix<T> left() const { return work.row(4); }
+  // Errors are in proportion to the factor's square. With both signs that can be far above the
+  // matrix, and then a shift towards definite costs less, unless the matrix is graded.
+  STRUCTOPS_DEVICE bool shifts_further() {
+    const int n = a.rows;
+    if (!team.any(n, [&](int k) { return signs()[k] < 0; })) return false;
+    const LocalMatrix<T> rows = work.row(5), factor = work.row(6);
+    team.across(n, [&](auto j) {
+      rows[j] = sum_of_squares(n, [&](int i) { return a(i, j); });
+      factor[j] = sum_of_squares(n, [&](int k) { return terms(k + 1, j); });
+    });
+    const T usual = root(team.sum(n, [&](int j) { return rows[j]; }) / n);
+    if (team.any(n, [&](int j) { return kGraded<T> * root(rows[j]) < usual; })) return false;
+    const T square = team.sum(n, [&](int j) { return factor[j]; }) / n;
+    if (square <= 3 * (usual + shift)) return false;
+    shift += T(1.125) * usual;  // enough if all eigenvalues have one magnitude
+    return true;
+  }
 
   // Column p of that, and its largest entry off the diagonal. The sum starts from the matrix's
   // entry, so that it shrinks as it goes, and its rounding errors with it.
@@ -152,8 +177,9 @@ struct FactoredEigh {
     peak_signs(team, a, places, 0 * unscale);
     normalise(team, a, places, solved ? places : values);
     if (!solved)
-      team.each(n,
-                [&](int j) { values[j] = values[j] / factor.squares()[j] * factor.pivots()[j]; });
+      team.each(n, [&](int j) {
+        values[j] = values[j] / factor.squares()[j] * factor.pivots()[j] - factor.shift;
+      });
     rank(team, values, 1, places);
     team.each(n, [=](int j) { values[j] *= unscale; });
     team.store(job.values, values, places);

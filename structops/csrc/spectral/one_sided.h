@@ -17,6 +17,10 @@ constexpr T kUnit = 0x1p20;
 template <class T>
 constexpr T kFloor = sizeof(T) == 4 ? 0x1p-64 : 0x1p-860;
 
+// A matrix is graded if it has a channel this many times smaller than its rows' usual length.
+template <class T>
+constexpr T kGraded = 2.5;
+
 constexpr int kMostOneSidedSweeps = 40;  // three to nine are usual
 
 // A rotation as three shears (see jacobi.h).

@@ -4,8 +4,6 @@
 // Explained in nbs/spectral/32_one_sided.ipynb.
 #pragma once
 
-#include <vector>
-
 #include "spectral/matrix_per_thread.h"
 #include "spectral/one_sided.h"
 
@@ -58,7 +56,7 @@ class Tridiagonal {
       low = std::min(low, m(j, j)), high = std::max(high, m(j, j));
     }
     const T least = low < 0 && high > 0 ? root(row) : std::min(magnitude(low), magnitude(high));
-    return root(total / n_) <= T(2.5) * least ? least : 0;
+    return root(total / n_) <= kGraded<T> * least ? least : 0;
   }
 
   // The dot product of two rows that are zero from k to the end of a vector.
@@ -118,17 +116,18 @@ class Tridiagonal {
   // Returns whether every neighbour has fallen to `noise`. The diagonals are held in float64, as
   // each step rounds all of them.
   bool iterate(T noise) const {
-    std::vector<double> d(d_.data, d_.data + n_), e(e_.data, e_.data + n_);
+    double d[kLargestSolved], e[kLargestSolved];
+    std::copy_n(d_.data, n_, d), std::copy_n(e_.data, n_, e);
     for (int first = 0, steps = 0; first < n_;) {
       int last = first;
       while (magnitude(e[last]) > noise) ++last;
       if (last == first) {
         ++first;
-      } else if (++steps > 8 * n_ || !chase(d.data(), e.data(), first, last)) {
+      } else if (++steps > 8 * n_ || !chase(d, e, first, last)) {
         return false;
       }
     }
-    std::copy(d.begin(), d.end(), d_.data);
+    std::copy_n(d, n_, d_.data);
     return true;
   }
 
