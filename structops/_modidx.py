@@ -3016,6 +3016,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                            'structops.spectral.layers.transformed': ( 'spectral/layers.html#transformed',
                                                                                       'structops/spectral/layers.py')},
             'structops.spectral.lu': { 'structops.spectral.lu._invert': ('spectral/lu.html#_invert', 'structops/spectral/lu.py'),
+                                       'structops.spectral.lu._is_safe': ('spectral/lu.html#_is_safe', 'structops/spectral/lu.py'),
                                        'structops.spectral.lu.by_lu': ('spectral/lu.html#by_lu', 'structops/spectral/lu.py'),
                                        'structops.spectral.lu.inverse': ('spectral/lu.html#inverse', 'structops/spectral/lu.py')},
             'structops.spectral.polar': { 'structops.spectral.polar.Polar': ('spectral/polar.html#polar', 'structops/spectral/polar.py'),

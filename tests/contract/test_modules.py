@@ -79,9 +79,8 @@ def test_meta_device(row):
     ids=["to", "double", "to device"],
 )
 def test_a_real_dtype_sets_the_precision_and_loses_nothing(row, convert):
-    module, x = row.build(), input_for(row)
-    if row.title == "PCADenoise":
-        x = x.cumsum(1)  # the leading components of white noise are ill-conditioned
+    module = row.build()
+    x = input_for(row).cumsum(1)  # the leading components of white noise are ill-conditioned
     expected = module(x)
     expected.abs().sum().backward()
     convert(torch.nn.Sequential(module))

@@ -46,8 +46,7 @@ def test_a_sample_has_its_data_at_the_scale_asked_for(row, scale):
 
 @each_row_in()
 def test_the_kernel_runs_when_asked_and_only_then(row, dtype):
-    many = {"batch": (67,)} if row.name == "baddbmm" else {}  # `auto` leaves a few to torch
-    args = sample(row, dtype, **many)
+    args = sample(row, dtype, batch=(67,))  # `auto` may leave a short batch to torch
     expected = list(row.kernels)
     for name, kernels in [("native", expected), ("auto", expected), ("torch", [])]:
         with structops.backend(name):

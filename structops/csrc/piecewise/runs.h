@@ -46,11 +46,13 @@ class Run {
   using Sums = Vec<double, 2>;
   static constexpr int kW = kLanes<T>;
 
- public:
-  // Whether a plain run keeps its table in registers, and whether it sums by ramps.
+  // Whether a plain run keeps its table in registers.
   static constexpr bool holds_table(int pieces) {
     return kPermutes && std::is_same_v<T, float> && pieces <= 4 * kW;
   }
+
+ public:
+  // Whether it sums by ramps.
   static constexpr bool takes_ramps(int pieces) {
     return holds_table(pieces) && pieces <= Ramps::kMostPieces;
   }
@@ -120,6 +122,11 @@ class Run {
     return round_down<T>(t > first ? t : first);
   }
 
+  // Of a mass at x, about the end of its piece that is nearer to zero.
+  STRUCTOPS_INLINE static V moment_of(V mass, V x, V spacing, V piece) {
+    return mass * (x - spacing * (piece < 0 ? piece + 1 : piece));
+  }
+
  private:
   STRUCTOPS_INLINE static Indices<T> whole(V piece) {
     return __builtin_convertvector(piece, Indices<T>);
@@ -177,8 +184,7 @@ class Run {
                                    Also also) const {
     T terms[2 * kLongestRun];
     each_index(x, index, [&](int64_t i, V spacing, V piece) {
-      const V inner_end = piece < 0 ? piece + 1 : piece, mass = load<V>(g + i);
-      const V moment = mass * (load<V>(x + i) - spacing * inner_end);
+      const V mass = load<V>(g + i), moment = moment_of(mass, load<V>(x + i), spacing, piece);
       store(terms + 2 * i, shuffle<in_turn<T, 0>>(mass, moment));
       store(terms + 2 * i + kW, shuffle<in_turn<T, 1>>(mass, moment));
       also(i, piece);

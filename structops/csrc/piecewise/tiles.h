@@ -160,7 +160,7 @@ class Lanes {
                                            Bits lanes) const {
     for (int r = 0; r < rows; ++r) {
       const V piece = Run<float>::piece_at(x[r] / spacing_, V{} + float(pieces_ / 2 - 1));
-      const V moment = g[r] * (x[r] - spacing_ * (piece < 0 ? piece + 1 : piece));
+      const V moment = Run<float>::moment_of(g[r], x[r], spacing_, piece);
       for (int c = 0; c < channels_; ++c) {
         Bin<double>& bin = bins[c * pieces_ + pieces_ / 2 + int(piece[c])];
         if (lanes[c]) bin.mass += g[r][c], bin.moment += moment[c];
