@@ -124,14 +124,9 @@ def swept_on(sweep: str | Path, compiled: str | Path) -> Text:
     return Text(f"The sweep ran on {eager}{f'; compiled, on {other}' * (other != eager)}.")
 
 
-def hardware(file: str | Path, cases: list[Result]) -> str:
-    """Where these cases were measured."""
-    usual, places = _load(file)["machine"], defaultdict(list)
-    for case in cases:
-        places[_place(case.get("machine", usual))].append(case["label"])
-    *rarer, most = sorted(places, key=lambda place: len(places[place]))
-    others = "".join(f"; “{'” and “'.join(places[place])}” on {place}" for place in rarer)
-    return f"Measured on {most}{others}."
+def hardware(file: str | Path) -> str:
+    """Where the benchmarks were measured."""
+    return f"Measured on {_place(_load(file)['machine'])}."
 
 
 def _losses(points: list[Result]) -> str:
