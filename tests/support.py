@@ -45,18 +45,23 @@ def _useful(row, devices):
     return [device for device in present if not (row.plain and device == "emulated")]
 
 
-def each_row_on(*devices, rows=OPERATORS):
-    params = [case(row, device) for row in rows for device in _useful(row, devices)]
+def each_row_on(*devices, rows=OPERATORS, quick=OPERATORS):
+    """These rows on each device. CI runs the `quick` ones."""
+    params = [
+        case(row, device, marks=[pytest.mark.full] * (row not in quick))
+        for row in rows
+        for device in _useful(row, devices)
+    ]
     return pytest.mark.parametrize("row", params, indirect=True)
 
 
 each_row = each_row_on(*EVERYWHERE)
 
 
-def each_row_in(*dtypes, on=EVERYWHERE):
+def each_row_in(*dtypes, on=EVERYWHERE, quick=OPERATORS):
     """Every row, on each device, with each of these dtypes that it supports."""
     params = [
-        case(row, device, dtype)
+        case(row, device, dtype, marks=[pytest.mark.full] * (row not in quick))
         for row in OPERATORS
         for device in _useful(row, on)
         for dtype in dtypes or row.dtypes

@@ -44,7 +44,7 @@ def check(row, args):
 # n = 2; one warp; the smallest and the largest block of each kernel, and one more.
 @pytest.mark.fuzz
 @pytest.mark.parametrize("log_n", range(1, 14))
-@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize("batch", [1, pytest.param(9, marks=pytest.mark.full_on_emulator)])
 def test_every_size_in_both_directions(log_n, batch, device):
     source = Source(batch=(batch,), device=device)
     for increasing in (True, False):

@@ -36,6 +36,7 @@ def test_every_size_with_few_and_many_rows(log_n, dtype):
 
 
 @pytest.mark.parametrize(("row", "make"), [(UNTIED, untied), (TIED, tied)], ids=["untied", "tied"])
+@pytest.mark.full
 def test_a_million_points(row, make):
     assert compare(row, make(Source(batch=(2,)), 20)).share <= 1
 

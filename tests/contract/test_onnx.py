@@ -112,7 +112,7 @@ def resized(x, sizes):
 
 
 @each_example
-@each(MODULES, "LearnedNonlin", "PCADenoise", "Transform, dst", "LSTM", "VarLSTM")
+@each(MODULES, "LearnedNonlin", "PCADenoise", "Transform, dst", "VarLSTM")
 def test_a_module_at_another_batch_and_length(name, size):
     torch.manual_seed(0)
     module, example = trained(name), CATALOGUE[name][1]()

@@ -48,6 +48,7 @@ def test_one_wrong_element_in_any_result_or_gradient(row, dtype):
 
 @each_row_in(torch.float32, on=["cpu"])
 @pytest.mark.parametrize("scale", scales_for(torch.float32))
+@pytest.mark.full
 def test_one_wrong_element_at_other_scales(row, dtype, scale):
     assert_each_fault_is_noticed(row, dtype, scale)
 

@@ -74,7 +74,7 @@ print(started(1), started(3, batch=2, largest=16), started(3))
     assert result.stdout.split() == ["0", "0", "2"]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.full)])
 def test_dataloader_workers_after_the_parent_has_used_the_kernels(method, tmp_path):
     (tmp_path / "load.py").write_text(f"""{PRELUDE}
 if __name__ == "__main__":

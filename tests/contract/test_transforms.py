@@ -5,7 +5,6 @@ import torch
 from support import (
     HARDWARE,
     assert_agree,
-    case,
     each_row_in,
     each_row_on,
     environment,
@@ -27,6 +26,7 @@ from structops.runtime.rules import as_tuple
 # The transforms end in the same kernels whatever the device, so the emulator would add nothing.
 each_row = each_row_on(*HARDWARE)
 FIRST_OF_FAMILY = list({row.family: row for row in reversed(OPERATORS)}.values())
+WITHOUT_VARIANTS = [row for row in OPERATORS if not row.variant]
 
 
 @pytest.fixture(autouse=True)
@@ -89,26 +89,18 @@ def check_compiled(row, dtype, compiler):
     assert kernels_run_by(lambda: differentiate(compiled, args)) == eager
 
 
-@each_row_in(torch.float32, torch.complex64, on=HARDWARE)
+@each_row_in(torch.float32, torch.complex64, on=HARDWARE, quick=WITHOUT_VARIANTS)
 def test_compile_with_a_dynamic_batch(row, dtype):
     check_compiled(row, dtype, "aot_eager")
 
 
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
-@pytest.mark.parametrize(
-    "row",
-    [
-        case(row, device, marks=[] if row in FIRST_OF_FAMILY else [pytest.mark.full])
-        for row in OPERATORS
-        for device in HARDWARE
-    ],
-    indirect=True,
-)
+@each_row_on(*HARDWARE, quick=FIRST_OF_FAMILY)
 def test_inductor(row):
     check_compiled(row, torch.float32, "inductor")
 
 
-@each_row_on(*HARDWARE, rows=FIRST_OF_FAMILY)
+@each_row_on(*HARDWARE, rows=FIRST_OF_FAMILY, quick=FIRST_OF_FAMILY[:1])
 def test_a_compiled_call_can_be_the_first_of_a_process(row):
     code = f"""
 import torch

@@ -32,6 +32,7 @@ def test_shards_give_the_whole_datas_answer(cache, tmp_path):
         assert sorted(re.findall(r"building the (\w+) kernels", result.stderr)) == families()
 
 
+@pytest.mark.full
 def test_the_guides_script_learns(tmp_path):
     cells = json.loads((ROOT / "nbs/distributed.ipynb").read_text(encoding="utf-8"))["cells"]
     text = "".join(line for cell in cells for line in cell["source"])

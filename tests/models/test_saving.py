@@ -336,6 +336,7 @@ def test_trainer_saves_a_model_that_loads_and_trains_on(change, tmp_path):
     assert not run(loaded.eval(), example).allclose(before)
 
 
+@pytest.mark.full
 def test_small_checkpoints_resume_exactly(tmp_path):
     base, example = fresh()
     base.save_pretrained(tmp_path / "base")

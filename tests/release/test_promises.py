@@ -163,6 +163,7 @@ def test_a_released_folder_loads_whole_and_gives_its_output(file, folder, tmp_pa
     assert_agree(model(*inputs).logits, expected, 1e-5)
 
 
+@pytest.mark.full
 def test_recording_a_release(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     folder = shutil.copytree(CHECKPOINTS, tmp_path / "checkpoints")

@@ -114,6 +114,7 @@ def test_eight_cold_processes_build_once(tmp_path):
     assert {Path(output.strip()) for output in outputs} == set((tmp_path / "cache").glob("*.so"))
 
 
+@pytest.mark.full
 def test_a_build_killed_half_way_holds_nobody_up(tmp_path):
     process, cache = start(isolated(tmp_path)), tmp_path / "cache"
     while not list(cache.glob("*.build-*/*.o")):
@@ -206,6 +207,7 @@ def empty_path(tmp_path):
     return tmp_path / "bin"
 
 
+@pytest.mark.full
 def test_ninja_need_not_be_on_the_path(tmp_path, empty_path):
     for tool in filter(None, map(shutil.which, ("as", "ld"))):
         (empty_path / Path(tool).name).symlink_to(tool)
@@ -250,6 +252,7 @@ def test_a_prebuilt_library_needs_no_compiler(tmp_path, empty_path):
     assert "prebuilt: piecewise" in report
 
 
+@pytest.mark.full
 def test_a_prebuilt_library_serves_any_torch_and_never_other_sources(tmp_path, empty_path):
     flagged = isolated(tmp_path, STRUCTOPS_CXXFLAGS="-O0 -DAT_BUILD_TIME")
     library = library_of(python("-m", "structops", "build", "piecewise", env=flagged))

@@ -29,6 +29,7 @@ NEON_WORK = {
     "vecchia": ("fmla", "fmadd", 50, 1 / 20),
     "interpolation": ("fmla", "fmadd", 300, 1.2),
 }
+QUICK = {"portable": "piecewise", "avx2": "butterfly", "64 bytes": "butterfly"}  # for CI
 WIDE = "-m", "fuzz", "-k", "not emulated"
 
 
@@ -45,10 +46,13 @@ def run_tests(*selection, **settings):
     assert " passed" in result.stdout
 
 
-@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=[pytest.mark.full] * (name != "butterfly")) for name in families()],
+    ("width", "family"),
+    [
+        pytest.param(width, name, marks=[pytest.mark.full] * (name != QUICK.get(width)))
+        for width in WIDTHS
+        for name in families()
+    ],
 )
 def test_check_passes_at_other_widths(width, family):
     env = environment(STRUCTOPS_BACKEND="native", **other_width(width))
