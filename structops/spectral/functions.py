@@ -101,7 +101,7 @@ def arguments_of(values: Tensor, V: Tensor, f: Function) -> tuple[Tensor, Tensor
     factor = (1 if info.bits == 32 else 8) * math.log2(8 * values.shape[-1]) * info.eps
     largest = values.detach().abs().amax(-1, keepdim=True)
     reach = info.tiny**0.8 * largest  # the kernel's range
-    noise, singular = factor * scales + reach, (4 * factor + f.slack**2) * scales + reach
+    noise, singular = factor * scales + reach, (4 * factor + f.slack * f.slack) * scales + reach
     if f.trusted:
         return torch.maximum(values.clamp(min=0) + f.eps, noise), None
     x = clamped(values, max(f.slack, f.rtol or 0)) + f.eps
