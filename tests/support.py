@@ -31,12 +31,12 @@ GPU = ("cuda",) * ("cuda" in devices())
 HARDWARE, EVERYWHERE = ("cpu", *GPU), ("cpu", "emulated", *GPU)
 
 
-def case(row, device, *dtype, marks=()):
+def case(row, device, *dtype, quick):
     """Parameters for the `row` fixture, and for `dtype` if there is one."""
     name = "-".join([row.title, device, *(str(d).removeprefix("torch.") for d in dtype)])
-    marks = [*marks, needs_gpu] if device == "cuda" else marks
-    if device == "emulated" and row not in FIRST_OF_KERNELS:
-        marks = [*marks, pytest.mark.full]
+    marks = [needs_gpu] if device == "cuda" else []
+    if row not in quick or (device == "emulated" and row not in FIRST_OF_KERNELS):
+        marks.append(pytest.mark.full)
     return pytest.param((row, device), *dtype, id=name, marks=marks)
 
 
@@ -47,11 +47,7 @@ def _useful(row, devices):
 
 def each_row_on(*devices, rows=OPERATORS, quick=OPERATORS):
     """These rows on each device. CI runs the `quick` ones."""
-    params = [
-        case(row, device, marks=[pytest.mark.full] * (row not in quick))
-        for row in rows
-        for device in _useful(row, devices)
-    ]
+    params = [case(row, device, quick=quick) for row in rows for device in _useful(row, devices)]
     return pytest.mark.parametrize("row", params, indirect=True)
 
 
@@ -61,7 +57,7 @@ each_row = each_row_on(*EVERYWHERE)
 def each_row_in(*dtypes, on=EVERYWHERE, quick=OPERATORS):
     """Every row, on each device, with each of these dtypes that it supports."""
     params = [
-        case(row, device, dtype, marks=[pytest.mark.full] * (row not in quick))
+        case(row, device, dtype, quick=quick)
         for row in OPERATORS
         for device in _useful(row, on)
         for dtype in dtypes or row.dtypes
