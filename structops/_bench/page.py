@@ -172,8 +172,9 @@ def headlines(file: str | Path, chapter: str) -> Text:
     for case in cases:
         for peer in _peers(case) if case["table"] in titles else ():
             leads[case["table"], peer][case["mode"]].append(ratio(case, peer))
-    rows = [["Speed-up on a CPU", "Over", FORWARD.capitalize(), TRAINING.capitalize()]]
-    for (title, peer), modes in leads.items():
+    modes = [mode for mode in (FORWARD, TRAINING) if any(mode in lead for lead in leads.values())]
+    rows = [["Speed-up on a CPU", "Over", *map(str.capitalize, modes)]]
+    for (title, peer), lead in leads.items():
         if peer != "derivation":
-            rows.append([title, f"`{peer}`", _span(modes[FORWARD]), _span(modes[TRAINING])])
+            rows.append([title, f"`{peer}`", *(_span(lead[mode]) for mode in modes)])
     return Text(markdown(rows))

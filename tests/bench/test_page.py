@@ -47,6 +47,13 @@ def test_headlines_give_the_range_over_each_peer(file):
     ]
 
 
+def test_headlines_have_no_empty_column(file):
+    assert page.headlines(file, "other").splitlines()[::2] == [
+        "| Speed-up on a CPU | Over | Forward |",
+        "| g | `torch` | 5.0× |",
+    ]
+
+
 def test_the_committed_results_are_of_cases_that_exist():
     results = json.loads((ROOT / "nbs/benchmarks.json").read_text(encoding="utf-8"))
     defined = {(c.chapter, c.table, c.label) for name in families() for c in cases_of(name)}
