@@ -158,8 +158,9 @@ class Strips {
   }
 
   // Calls body(tile, lanes, first channel in the strip), and leaves the lanes' sums in any `ramps`.
+  // A tile is so little work that a call for each would add a quarter to the forward.
   template <class Body>
-  void for_each_tile(int64_t job, Ramps* ramps, Body body) const {
+  __attribute__((flatten)) void for_each_tile(int64_t job, Ramps* ramps, Body body) const {
     const int64_t channels = channels_of(job), first = first_channel(job);
     const auto columns = [&](int64_t left) {
       return int(std::min<int64_t>(Tile::kW, channels - left));

@@ -74,7 +74,7 @@ class Lanes {
     }
   }
 
-  __attribute__((flatten)) void forward(const Tile tile, const void* input, void* output) const {
+  STRUCTOPS_INLINE void forward(const Tile& tile, const void* input, void* output) const {
     Tile::Buffer x, y;
     tile.read(input, x);
     const auto prefetch = tile.prefetcher();
@@ -88,8 +88,8 @@ class Lanes {
   }
 
   // Writes d_input unless it is null, and sums for the parameters unless `bins` is.
-  __attribute__((flatten)) void backward(const Tile tile, const void* input, const void* grad,
-                                         void* d_input, Bin<double>* bins) {
+  STRUCTOPS_INLINE void backward(const Tile& tile, const void* input, const void* grad,
+                                 void* d_input, Bin<double>* bins) {
     Tile::Buffer x, g, d_x;
     tile.read(input, x), tile.read(grad, g);
     const auto prefetch = tile.prefetcher();
